@@ -1,0 +1,187 @@
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{ObjectId, Payload};
+
+/// Everything that changed in a workspace since it was created.
+///
+/// The same edits give the same [`tree`](Self::tree) on every backend. A workspace is untrusted:
+/// paths here are relative and never lead out of the tree or into `.git`, and `sandfan-git` checks
+/// the objects before it imports them.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Diff {
+    /// The commit that the workspace started from.
+    pub base: ObjectId,
+    /// A commit that holds all the work, and descends from the base (or is the base). Commits made
+    /// in the workspace are its ancestors, with their ids.
+    pub commit: ObjectId,
+    /// The tree of that commit.
+    pub tree: ObjectId,
+    /// The files that differ from the base. A rename is a deletion and an addition.
+    pub files: Vec<FileChange>,
+    /// The change as a patch that `git apply` accepts, binary files included. Empty if it was
+    /// [not asked for](DiffOptions::without_patch).
+    pub patch: Payload,
+    /// A thin git pack with the objects that the base lacks.
+    pub pack: Payload,
+    /// The content of Git LFS files that the workspace made.
+    pub lfs_objects: Vec<Payload>,
+    /// Work that is not in the commit, and where to get it.
+    pub left_behind: Vec<LeftBehind>,
+    /// Ignored files that were copied in, usually secrets, which a commit made in the workspace
+    /// holds. They are not in [`tree`](Self::tree), but they are in its history.
+    pub committed_secrets: Vec<PathBuf>,
+}
+
+impl Diff {
+    /// Makes a diff with no files and no objects. For providers.
+    pub fn new(base: ObjectId, commit: ObjectId, tree: ObjectId) -> Self {
+        Self {
+            base,
+            commit,
+            tree,
+            files: Vec::new(),
+            patch: Payload::default(),
+            pack: Payload::default(),
+            lfs_objects: Vec::new(),
+            left_behind: Vec::new(),
+            committed_secrets: Vec::new(),
+        }
+    }
+
+    /// Whether there is neither a change nor a commit to import.
+    pub fn is_empty(&self) -> bool {
+        self.commit == self.base
+    }
+}
+
+/// One changed file.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct FileChange {
+    /// The path from the root of the work tree. It need not be UTF-8.
+    pub path: PathBuf,
+    /// What happened to it.
+    pub kind: ChangeKind,
+    /// Lines added, or `None` for a binary file.
+    pub insertions: Option<u64>,
+    /// Lines removed, or `None` for a binary file.
+    pub deletions: Option<u64>,
+}
+
+impl FileChange {
+    /// Makes a change with its `(insertions, deletions)`, or `None` for a binary file.
+    pub fn new(path: PathBuf, kind: ChangeKind, lines: Option<(u64, u64)>) -> Self {
+        let (insertions, deletions) = lines.unzip();
+        Self { path, kind, insertions, deletions }
+    }
+}
+
+/// What happened to a file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum ChangeKind {
+    /// It is new.
+    Added,
+    /// Its content or its executable bit changed.
+    Modified,
+    /// It is gone.
+    Deleted,
+    /// It changed between file, symlink and submodule.
+    TypeChanged,
+}
+
+/// Work that a diff's commit does not hold.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LeftBehind {
+    /// The file or submodule, from the root of the work tree.
+    pub path: PathBuf,
+    /// Why it is not in the commit.
+    pub reason: LeftBehindReason,
+    /// A file to [download](crate::Files::download) from the workspace to keep the work.
+    pub rescue: PathBuf,
+}
+
+impl LeftBehind {
+    /// Makes an entry. For providers.
+    pub fn new(path: PathBuf, reason: LeftBehindReason, rescue: PathBuf) -> Self {
+        Self { path, reason, rescue }
+    }
+}
+
+/// Why work is not in a diff's commit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum LeftBehindReason {
+    /// A new, uncommitted file above [`DiffOptions::max_file_size`]. The rescue is the file.
+    TooLarge,
+    /// Changes inside a submodule. The rescue is a patch to apply there.
+    Submodule,
+}
+
+/// Options for [`fetch_diff_with`](crate::Workspace::fetch_diff_with).
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+#[must_use]
+pub struct DiffOptions {
+    /// The message of the commit that holds uncommitted work.
+    pub message: String,
+    /// New, uncommitted files above this many bytes are [left behind](LeftBehind). No limit by
+    /// default.
+    pub max_file_size: Option<u64>,
+    /// The most that the pack, the patch and LFS content may hold together. 4 GiB by default.
+    pub max_transfer: u64,
+    /// Whether to make [`Diff::patch`].
+    pub patch: bool,
+    /// Whether the changes so far are by-products, as of installing dependencies. This diff and
+    /// all later ones leave out each such file for as long as it is not changed again.
+    pub set_aside: bool,
+}
+
+impl Default for DiffOptions {
+    fn default() -> Self {
+        Self {
+            message: "Save uncommitted work".into(),
+            max_file_size: None,
+            max_transfer: 4 * 1024 * 1024 * 1024,
+            patch: true,
+            set_aside: false,
+        }
+    }
+}
+
+impl DiffOptions {
+    /// Sets [`message`](Self#structfield.message).
+    pub fn message(mut self, message: impl Into<String>) -> Self {
+        self.message = message.into();
+        self
+    }
+
+    /// Sets [`max_file_size`](Self#structfield.max_file_size).
+    pub fn max_file_size(mut self, bytes: u64) -> Self {
+        self.max_file_size = Some(bytes);
+        self
+    }
+
+    /// Sets [`max_transfer`](Self#structfield.max_transfer).
+    pub fn max_transfer(mut self, bytes: u64) -> Self {
+        self.max_transfer = bytes;
+        self
+    }
+
+    /// Leaves out the patch, which halves the transfer when only the commits are wanted.
+    pub fn without_patch(mut self) -> Self {
+        self.patch = false;
+        self
+    }
+
+    /// Turns on [`set_aside`](Self#structfield.set_aside).
+    pub fn set_aside(mut self) -> Self {
+        self.set_aside = true;
+        self
+    }
+}

@@ -1,0 +1,86 @@
+//! What only some providers offer. Each trait goes with a [`Capability`](crate::Capability).
+
+use async_trait::async_trait;
+
+use crate::{Command, Process, Result};
+
+/// The size of a terminal, in characters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TerminalSize {
+    /// The width.
+    pub columns: u16,
+    /// The height.
+    pub rows: u16,
+}
+
+/// Commands on a terminal.
+#[async_trait]
+pub trait Pty: Send + Sync {
+    /// Starts `command` on a new terminal. All its output arrives as stdout, and stdin is always
+    /// open: type byte 4 for end of input. `TERM` is `xterm-256color` unless the command sets it.
+    async fn open(&self, command: &Command, size: TerminalSize) -> Result<Process>;
+}
+
+/// Where a server in a workspace can be reached.
+#[derive(Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Endpoint {
+    /// An `http` or `https` URL.
+    pub url: String,
+    /// Whether the URL is a tunnel through this process, open until the workspace's handle and all
+    /// its clones are dropped.
+    pub tunnelled: bool,
+}
+
+impl Endpoint {
+    /// Makes an endpoint. For providers.
+    pub fn new(url: impl Into<String>, tunnelled: bool) -> Self {
+        Self { url: url.into(), tunnelled }
+    }
+}
+
+// A URL can be all that it takes to reach the server.
+impl std::fmt::Debug for Endpoint {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Endpoint").field("tunnelled", &self.tunnelled).finish_non_exhaustive()
+    }
+}
+
+/// Servers that run in a workspace.
+#[async_trait]
+pub trait Ports: Send + Sync {
+    /// Returns where `port` can be reached. Any port named in [`Spec::port`](crate::Spec::port)
+    /// works for a server that listens on all addresses; other ports may not.
+    async fn endpoint(&self, port: u16) -> Result<Endpoint>;
+}
+
+/// Saving one workspace as the starting point of others.
+#[async_trait]
+pub trait Snapshot: Send + Sync {
+    /// Saves the workspace's disk, and returns a name for
+    /// [`Spec::snapshot`](crate::Spec::snapshot).
+    ///
+    /// The snapshot holds no included file, job output or scratch file. It outlives the workspace,
+    /// until [`Snapshots::remove`]. Run no command meanwhile.
+    async fn take(&self) -> Result<String>;
+}
+
+/// The snapshots that a provider keeps.
+#[async_trait]
+pub trait Snapshots: Send + Sync {
+    /// The names of all that sandfan made.
+    async fn list(&self) -> Result<Vec<String>>;
+
+    /// Removes one. It is not an error if it is gone already.
+    async fn remove(&self, name: &str) -> Result<()>;
+}
+
+/// Rolling one workspace back.
+#[async_trait]
+pub trait Checkpoints: Send + Sync {
+    /// Saves the workspace's disk, and returns the checkpoint's name.
+    async fn create(&self) -> Result<String>;
+
+    /// Puts the disk back as it was at that checkpoint.
+    async fn restore(&self, name: &str) -> Result<()>;
+}

@@ -1,0 +1,358 @@
+use std::collections::BTreeSet;
+use std::fmt;
+use std::num::NonZeroU32;
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Cancel, Capabilities, Capability, Error, ErrorKind, Result, WorkspaceId};
+
+/// The code that a workspace starts from. Reading it changes no file, index, ref or setting.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Source {
+    /// A commit.
+    Commit {
+        /// Any folder of the repository.
+        repo: PathBuf,
+        /// A revision, in git's syntax.
+        rev: String,
+    },
+    /// The checkout at this path, with its staged, unstaged and untracked changes.
+    Dirty(PathBuf),
+    /// The files in this folder that its `.gitignore` files do not exclude. Needs no repository.
+    Directory(PathBuf),
+    /// No files.
+    Empty,
+}
+
+impl Source {
+    /// The commit `rev` of the repository that holds the folder `repo`.
+    pub fn commit(repo: impl Into<PathBuf>, rev: impl Into<String>) -> Self {
+        Self::Commit { repo: repo.into(), rev: rev.into() }
+    }
+
+    /// The `HEAD` commit of the repository that holds the folder `repo`.
+    pub fn head(repo: impl Into<PathBuf>) -> Self {
+        Self::commit(repo, "HEAD")
+    }
+}
+
+/// What commands in a workspace may connect to.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Network {
+    /// Whatever the backend can reach.
+    #[default]
+    All,
+    /// Only the workspace's own loopback.
+    None,
+}
+
+/// A request for GPUs. As text: `A100`, `H100:2`, or a bare count.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Gpu {
+    /// The type, or `None` for any.
+    pub model: Option<String>,
+    /// How many.
+    pub count: NonZeroU32,
+}
+
+impl FromStr for Gpu {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let (model, count) = match text.split_once(':') {
+            Some((model, count)) => (Some(model), count),
+            None if text.parse::<f64>().is_ok() => (None, text),
+            None => (Some(text), "1"),
+        };
+        match count.parse() {
+            Ok(count) if model.is_none_or(Labels::is_valid) => Ok(Self { model: model.map(Into::into), count }),
+            _ => Err(Error::invalid(format!(
+                "{text:?} is not a GPU request: write a type (\"A100\"), a type and count (\"H100:2\") or a count"
+            ))),
+        }
+    }
+}
+
+/// What a workspace needs from its machine. `None` leaves the choice to the provider.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Resources {
+    /// The most CPU time, in cores.
+    pub cpus: Option<f64>,
+    /// The most memory, in bytes.
+    pub memory: Option<u64>,
+    /// GPUs.
+    pub gpu: Option<Gpu>,
+    /// What commands may connect to.
+    pub network: Network,
+    /// Ports that must be reachable through [`Ports`](crate::Ports).
+    pub ports: BTreeSet<u16>,
+}
+
+/// Names for people, kept with a workspace and shown in listings.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Labels {
+    /// Who works there, such as `claude`.
+    pub agent: Option<String>,
+    /// What the work is called.
+    pub name: Option<String>,
+}
+
+impl Labels {
+    /// The rule that [`is_valid`](Self::is_valid) applies, for messages.
+    pub const RULE: &str = "use up to 64 letters, digits, `-`, `_` and single dots, start with a letter or digit, and \
+                            do not end in `.` or `.lock`";
+
+    /// Makes labels.
+    pub fn new(agent: Option<String>, name: Option<String>) -> Self {
+        Self { agent, name }
+    }
+
+    /// Whether `text` is safe as part of a folder's name, a branch's name and a vendor's label.
+    pub fn is_valid(text: &str) -> bool {
+        text.len() <= 64
+            && text.starts_with(|first: char| first.is_ascii_alphanumeric())
+            && text.chars().all(|char| char.is_ascii_alphanumeric() || "-_.".contains(char))
+            && !(text.contains("..") || text.ends_with('.') || text.ends_with(".lock"))
+    }
+}
+
+/// News from a slow [`create`](crate::Workspace::create).
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Progress {
+    /// What is happening now, such as pulling an image. The next step replaces it.
+    Step(String),
+    /// Something that the user should know about the result.
+    Warning(String),
+}
+
+/// The workspace to create.
+///
+/// ```
+/// # use sandfan_core::{Source, Spec};
+/// let spec = Spec::new(Source::head(".")).agent("claude").name("fix-login");
+/// assert!(spec.get_id().as_str().starts_with("ws-"));
+/// ```
+#[derive(Clone)]
+#[must_use]
+pub struct Spec {
+    id: WorkspaceId,
+    source: Source,
+    labels: Labels,
+    resources: Resources,
+    lifetime: Option<Duration>,
+    snapshot: Option<String>,
+    cancel: Cancel,
+    progress: Arc<dyn Fn(Progress) + Send + Sync>,
+}
+
+impl Spec {
+    /// Describes a workspace that starts from `source`, with a new id.
+    pub fn new(source: Source) -> Self {
+        Self {
+            id: WorkspaceId::generate("library"),
+            source,
+            labels: Labels::default(),
+            resources: Resources::default(),
+            lifetime: None,
+            snapshot: None,
+            cancel: Cancel::new(),
+            progress: Arc::new(drop),
+        }
+    }
+
+    /// Sets the id.
+    pub fn id(mut self, id: WorkspaceId) -> Self {
+        self.id = id;
+        self
+    }
+
+    /// Sets [`Labels::agent`].
+    pub fn agent(mut self, agent: impl Into<String>) -> Self {
+        self.labels.agent = Some(agent.into());
+        self
+    }
+
+    /// Sets [`Labels::name`].
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.labels.name = Some(name.into());
+        self
+    }
+
+    /// Sets all resources at once.
+    pub fn resources(mut self, resources: Resources) -> Self {
+        self.resources = resources;
+        self
+    }
+
+    /// Sets [`Resources::cpus`].
+    pub fn cpus(mut self, cores: f64) -> Self {
+        self.resources.cpus = Some(cores);
+        self
+    }
+
+    /// Sets [`Resources::memory`].
+    pub fn memory(mut self, bytes: u64) -> Self {
+        self.resources.memory = Some(bytes);
+        self
+    }
+
+    /// Sets [`Resources::gpu`].
+    pub fn gpu(mut self, gpu: Gpu) -> Self {
+        self.resources.gpu = Some(gpu);
+        self
+    }
+
+    /// Sets [`Resources::network`].
+    pub fn network(mut self, network: Network) -> Self {
+        self.resources.network = network;
+        self
+    }
+
+    /// Adds to [`Resources::ports`].
+    pub fn port(mut self, port: u16) -> Self {
+        self.resources.ports.insert(port);
+        self
+    }
+
+    /// Asks that the workspace last at least this long. A provider whose workspaces expire sets
+    /// the expiry from it, or refuses; a [persistent](Capability::Persistent) one has nothing to do.
+    pub fn lifetime(mut self, lifetime: Duration) -> Self {
+        self.lifetime = Some(lifetime);
+        self
+    }
+
+    /// Starts from a [snapshot](crate::Snapshot). Its work tree is moved to the source, and keeps
+    /// its ignored files.
+    pub fn snapshot(mut self, name: impl Into<String>) -> Self {
+        self.snapshot = Some(name.into());
+        self
+    }
+
+    /// Lets `cancel` end a slow create early, with [`ErrorKind::Cancelled`] and nothing left.
+    /// A create that is nearly done may still succeed.
+    pub fn cancel_with(mut self, cancel: Cancel) -> Self {
+        self.cancel = cancel;
+        self
+    }
+
+    /// Calls `listener` with news of slow steps and with warnings. It must not block.
+    pub fn on_progress(mut self, listener: impl Fn(Progress) + Send + Sync + 'static) -> Self {
+        self.progress = Arc::new(listener);
+        self
+    }
+
+    /// The id.
+    pub fn get_id(&self) -> &WorkspaceId {
+        &self.id
+    }
+
+    /// The code to start from.
+    pub fn get_source(&self) -> &Source {
+        &self.source
+    }
+
+    /// The labels.
+    pub fn get_labels(&self) -> &Labels {
+        &self.labels
+    }
+
+    /// The resources.
+    pub fn get_resources(&self) -> &Resources {
+        &self.resources
+    }
+
+    /// The least lifetime, if one was set.
+    pub fn get_lifetime(&self) -> Option<Duration> {
+        self.lifetime
+    }
+
+    /// The snapshot to start from, if any.
+    pub fn get_snapshot(&self) -> Option<&str> {
+        self.snapshot.as_deref()
+    }
+
+    /// The request that ends a create early.
+    pub fn get_cancel(&self) -> &Cancel {
+        &self.cancel
+    }
+
+    /// Tells the listener. For providers.
+    pub fn report(&self, progress: Progress) {
+        (self.progress)(progress);
+    }
+
+    /// Refuses a malformed spec, and one that needs more than `capabilities`. Every provider calls
+    /// this before it creates anything.
+    pub fn validate(&self, capabilities: &Capabilities) -> Result<()> {
+        let Resources { cpus, memory, gpu, network, ports } = &self.resources;
+        for label in [&self.labels.agent, &self.labels.name].into_iter().flatten() {
+            if !Labels::is_valid(label) {
+                return Err(Error::invalid(format!("{label:?} is not a safe name: {}", Labels::RULE)));
+            }
+        }
+        if cpus.is_some_and(|cores| !cores.is_finite() || cores <= 0.0) || *memory == Some(0) || ports.contains(&0) {
+            return Err(Error::invalid("cpus, memory and ports must be above zero"));
+        }
+        let needs = [
+            (gpu.is_some(), Capability::Gpu, "give a GPU"),
+            (cpus.is_some(), Capability::Limits, "limit CPUs"),
+            (memory.is_some(), Capability::Limits, "limit memory"),
+            (*network != Network::All, Capability::NetworkPolicy, "restrict the network"),
+            (!ports.is_empty(), Capability::Ports, "expose ports"),
+            (self.snapshot.is_some(), Capability::Snapshot, "start from a snapshot"),
+        ];
+        match needs.into_iter().find(|(wanted, capability, _)| *wanted && !capabilities.has(*capability)) {
+            Some((_, capability, action)) => Err(Error::new(
+                ErrorKind::Unsupported,
+                format!("this provider cannot {action}; choose one with the `{capability}` capability"),
+            )),
+            None => Ok(()),
+        }
+    }
+}
+
+impl fmt::Debug for Spec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Spec")
+            .field("id", &self.id)
+            .field("source", &self.source)
+            .field("labels", &self.labels)
+            .field("resources", &self.resources)
+            .finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn gpu_requests_parse() {
+        let parse = |text: &str| text.parse::<Gpu>().ok().map(|gpu| (gpu.model, gpu.count.get()));
+        assert_eq!(parse("A100"), Some((Some("A100".into()), 1)));
+        assert_eq!(parse("H100:2"), Some((Some("H100".into()), 2)));
+        assert_eq!(parse("3"), Some((None, 3)));
+        for bad in ["", "0", "-1", "1.5", "H100:0", ":2", "a b"] {
+            assert_eq!(parse(bad), None, "{bad}");
+        }
+    }
+
+    #[test]
+    fn labels_are_safe_in_paths_and_branches() {
+        assert!(Labels::is_valid("sweep-0.1_B"));
+        for bad in ["", "a/b", "..", "a..b", "-x", ".x", "x.", "x.lock", "a b", "é"] {
+            assert!(!Labels::is_valid(bad), "{bad}");
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! Helpers for showing text that came from a user or a workspace.
+
+use std::borrow::Cow;
+
+/// Removes escape sequences and control characters, so that `text` cannot act on a terminal.
+///
+/// Newlines and tabs stay.
+pub fn printable(text: &str) -> Cow<'_, str> {
+    if !text.contains(is_unsafe) {
+        return Cow::Borrowed(text);
+    }
+    let mut safe = String::with_capacity(text.len());
+    let mut chars = text.chars();
+    while let Some(char) = chars.next() {
+        match char {
+            '\x1b' => match chars.next() {
+                Some('[') => drop(chars.find(|end| !(' '..='?').contains(end))),
+                Some(']') => match chars.find(|end| matches!(end, '\x07' | '\x1b' | '\n')) {
+                    Some('\x1b') => drop(chars.next()),
+                    Some('\n') => safe.push('\n'),
+                    _ => {}
+                },
+                Some('\n') => safe.push('\n'),
+                _ => {}
+            },
+            _ if is_unsafe(char) => {}
+            _ => safe.push(char),
+        }
+    }
+    Cow::Owned(safe)
+}
+
+fn is_unsafe(char: char) -> bool {
+    let reorders_text = matches!(char, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    reorders_text || (char.is_control() && char != '\n' && char != '\t')
+}
+
+/// Cuts `text` to at most `max_chars` characters, ending in `…` if anything was cut.
+pub fn shorten(text: &str, max_chars: usize) -> Cow<'_, str> {
+    if text.chars().nth(max_chars).is_none() {
+        return Cow::Borrowed(text);
+    }
+    Cow::Owned(text.chars().take(max_chars.saturating_sub(1)).chain(['…']).collect())
+}
+
+/// Makes one printable line of at most `max_chars` characters out of any bytes.
+pub fn one_line(bytes: impl AsRef<[u8]>, max_chars: usize) -> String {
+    let text = String::from_utf8_lossy(bytes.as_ref());
+    let words = printable(&text).split_whitespace().take(max_chars).collect::<Vec<_>>().join(" ");
+    shorten(&words, max_chars).into_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn terminal_commands_are_removed_and_text_stays() {
+        let hostile = "a\x1b[2J\x1b[1;31mb\x1b]0;title\x07c\x1b]8;;x\x1b\\d\r\u{9b}\u{202e}é\n\t";
+        assert_eq!(printable(hostile), "abcdé\n\t");
+    }
+
+    #[test]
+    fn one_line_joins_and_cuts_on_characters() {
+        assert_eq!(one_line("a\n  b\n", 10), "a b");
+        assert_eq!(one_line("éééééé", 4), "ééé…");
+        assert_eq!(one_line(b"\xff", 4), "\u{fffd}");
+    }
+}

@@ -1,0 +1,176 @@
+use std::fmt;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use async_trait::async_trait;
+
+use crate::{
+    AnyProvider, Checkpoints, Command, Diff, DiffOptions, Files, Jobs, Output, Ports, Process, Provider, Pty, Result,
+    Snapshot, Spec, WorkspaceId,
+};
+
+/// A copy of some code, and the means to run commands in it.
+///
+/// The work tree is a git checkout with a detached `HEAD` at the base commit and a usable identity,
+/// whatever the [`Source`](crate::Source). All methods may be called at the same time. Dropping the
+/// value ends nothing: call [`destroy`](Self::destroy). Once the workspace is gone, the other
+/// methods fail with [`WorkspaceLost`](crate::ErrorKind::WorkspaceLost).
+#[async_trait]
+pub trait Workspace: Send + Sync + 'static {
+    /// What workspaces of this type share.
+    type Provider: Provider
+    where
+        Self: Sized;
+
+    /// Creates the workspace that `spec` describes.
+    ///
+    /// Creating one id twice gives one workspace, with its changes intact. A request that the
+    /// provider cannot honour fails with [`Unsupported`](crate::ErrorKind::Unsupported) before
+    /// anything is made, and a create that fails later leaves nothing behind.
+    async fn create(provider: &Self::Provider, spec: &Spec) -> Result<Self>
+    where
+        Self: Sized;
+
+    /// Runs a command to its end and collects its output, up to the command's
+    /// [limit](Command::output_limit). It behaves as [`stream`](Self::stream) does.
+    async fn exec(&self, command: &Command) -> Result<Output> {
+        self.stream(command).await?.wait_with_output(command.get_output_limit()).await
+    }
+
+    /// Starts a command, and returns once it runs.
+    ///
+    /// A non-zero exit is a result. A program that does not exist is the error
+    /// [`ProgramNotFound`](crate::ErrorKind::ProgramNotFound), and a working directory that does
+    /// not is [`NotFound`](crate::ErrorKind::NotFound). A command is never run twice.
+    async fn stream(&self, command: &Command) -> Result<Process>;
+
+    /// Captures the commits made in the workspace, and its staged, unstaged and untracked changes.
+    ///
+    /// It disturbs neither the index nor `HEAD`, so it may be called at any time and as often as
+    /// wanted. Ignored files stay out, and a nested repository comes back as ordinary files.
+    async fn fetch_diff(&self) -> Result<Diff> {
+        self.fetch_diff_with(&DiffOptions::default()).await
+    }
+
+    /// [`fetch_diff`](Self::fetch_diff), with options.
+    async fn fetch_diff_with(&self, options: &DiffOptions) -> Result<Diff>;
+
+    /// Ends every process in the workspace and removes it, with any work not fetched.
+    ///
+    /// It is not an error if the workspace is gone already.
+    async fn destroy(&self) -> Result<()>;
+
+    /// The id that the workspace was created with.
+    fn id(&self) -> &WorkspaceId;
+
+    /// Reading and writing files.
+    fn files(&self) -> &dyn Files;
+
+    /// Commands that outlive the connection.
+    fn jobs(&self) -> &dyn Jobs;
+
+    /// Makes sure that the workspace does not expire before `until`, or fails. The default suits
+    /// a provider whose workspaces never expire.
+    async fn keep_alive(&self, _until: SystemTime) -> Result<()> {
+        Ok(())
+    }
+
+    /// Terminals, if the provider has [`Capability::Pty`](crate::Capability::Pty).
+    fn pty(&self) -> Option<&dyn Pty> {
+        None
+    }
+
+    /// Ports, if the provider has [`Capability::Ports`](crate::Capability::Ports).
+    fn ports(&self) -> Option<&dyn Ports> {
+        None
+    }
+
+    /// Snapshots, if the provider has [`Capability::Snapshot`](crate::Capability::Snapshot).
+    fn snapshot(&self) -> Option<&dyn Snapshot> {
+        None
+    }
+
+    /// Checkpoints, if the provider has [`Capability::Checkpoint`](crate::Capability::Checkpoint).
+    fn checkpoints(&self) -> Option<&dyn Checkpoints> {
+        None
+    }
+}
+
+/// A workspace of any backend. Clones share the workspace.
+#[derive(Clone)]
+pub struct AnyWorkspace(Arc<dyn Workspace>);
+
+impl AnyWorkspace {
+    /// Hides the type of `workspace`.
+    pub fn new(workspace: impl Workspace) -> Self {
+        Self(Arc::new(workspace))
+    }
+}
+
+#[async_trait]
+#[deny(clippy::missing_trait_methods)]
+impl Workspace for AnyWorkspace {
+    type Provider = AnyProvider;
+
+    async fn create(provider: &AnyProvider, spec: &Spec) -> Result<Self> {
+        provider.create(spec).await
+    }
+
+    async fn exec(&self, command: &Command) -> Result<Output> {
+        self.0.exec(command).await
+    }
+
+    async fn stream(&self, command: &Command) -> Result<Process> {
+        self.0.stream(command).await
+    }
+
+    async fn fetch_diff(&self) -> Result<Diff> {
+        self.0.fetch_diff().await
+    }
+
+    async fn fetch_diff_with(&self, options: &DiffOptions) -> Result<Diff> {
+        self.0.fetch_diff_with(options).await
+    }
+
+    async fn destroy(&self) -> Result<()> {
+        self.0.destroy().await
+    }
+
+    fn id(&self) -> &WorkspaceId {
+        self.0.id()
+    }
+
+    fn files(&self) -> &dyn Files {
+        self.0.files()
+    }
+
+    fn jobs(&self) -> &dyn Jobs {
+        self.0.jobs()
+    }
+
+    async fn keep_alive(&self, until: SystemTime) -> Result<()> {
+        self.0.keep_alive(until).await
+    }
+
+    fn pty(&self) -> Option<&dyn Pty> {
+        self.0.pty()
+    }
+
+    fn ports(&self) -> Option<&dyn Ports> {
+        self.0.ports()
+    }
+
+    fn snapshot(&self) -> Option<&dyn Snapshot> {
+        self.0.snapshot()
+    }
+
+    fn checkpoints(&self) -> Option<&dyn Checkpoints> {
+        self.0.checkpoints()
+    }
+}
+
+impl fmt::Debug for AnyWorkspace {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("AnyWorkspace").field(self.id()).finish()
+    }
+}
