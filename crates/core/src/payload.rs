@@ -1,5 +1,6 @@
 use std::fs::File;
 use std::io::{self, Write};
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
@@ -20,7 +21,7 @@ const MEMORY_BYTES: usize = 1024 * 1024;
 /// Clones share the content. A temporary file behind it has no name, and goes with the last clone.
 #[derive(Clone, Default)]
 pub struct Payload {
-    head: Option<(Arc<File>, u64)>,
+    head: Option<(Arc<File>, Range<u64>)>,
     tail: Bytes,
 }
 
@@ -28,12 +29,26 @@ impl Payload {
     /// Takes the content of `file`, which must not change while the payload is in use.
     pub fn from_file(file: File) -> Result<Self> {
         let length = file.metadata().context(|| "cannot read a file's size")?.len();
-        Ok(Self { head: Some((Arc::new(file), length)), tail: Bytes::new() })
+        Ok(Self { head: Some((Arc::new(file), 0..length)), tail: Bytes::new() })
     }
 
     /// The length in bytes.
     pub fn len(&self) -> u64 {
-        self.head.as_ref().map_or(0, |(_, length)| *length) + self.tail.len() as u64
+        self.head.as_ref().map_or(0, |(_, range)| range.end - range.start) + self.tail.len() as u64
+    }
+
+    /// Removes the first `length` bytes and returns them, with no copying. `None` if there are fewer.
+    pub fn split_to(&mut self, length: u64) -> Option<Self> {
+        if length > self.len() {
+            return None;
+        }
+        let head = self.head.as_mut().map(|(file, range)| {
+            let taken = range.start..range.end.min(range.start + length);
+            range.start = taken.end;
+            (file.clone(), taken)
+        });
+        let from_head = head.as_ref().map_or(0, |(_, range)| range.end - range.start);
+        Some(Self { head, tail: self.tail.split_to((length - from_head) as usize) })
     }
 
     /// Whether there are no bytes.
@@ -43,11 +58,9 @@ impl Payload {
 
     /// The content from its start, in pieces.
     pub fn chunks(&self) -> BoxStream<'static, io::Result<Bytes>> {
-        let head = self.head.clone().into_iter().flat_map(|(file, length)| {
-            (0..length.div_ceil(CHUNK_BYTES)).map(move |index| {
-                let offset = index * CHUNK_BYTES;
-                (file.clone(), offset, CHUNK_BYTES.min(length - offset) as usize)
-            })
+        let head = self.head.clone().into_iter().flat_map(|(file, Range { start, end })| {
+            let offsets = (start..end).step_by(CHUNK_BYTES as usize);
+            offsets.map(move |offset| (file.clone(), offset, CHUNK_BYTES.min(end - offset) as usize))
         });
         let head = futures::stream::iter(head).then(async |(file, offset, length)| {
             spawn_blocking(move || {
@@ -131,7 +144,7 @@ impl PayloadWriter {
 
     /// Returns what was written.
     pub fn finish(self) -> Payload {
-        Payload { head: self.head, tail: self.tail.into() }
+        Payload { head: self.head.map(|(file, length)| (file, 0..length)), tail: self.tail.into() }
     }
 }
 
@@ -157,5 +170,13 @@ mod tests {
         assert!(payload.head.is_some());
         assert!(payload.bytes().await.unwrap() == content);
         assert!(payload.bytes().await.unwrap() == content);
+
+        let (mut rest, mut start) = (payload, 0);
+        for length in [0, 5, 1_500_000, 1_499_990, 6] {
+            let piece = rest.split_to(length as u64).unwrap();
+            assert!(piece.bytes().await.unwrap() == content[start..start + length]);
+            start += length;
+        }
+        assert!(rest.is_empty() && rest.split_to(1).is_none());
     }
 }

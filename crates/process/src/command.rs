@@ -1,0 +1,140 @@
+//! Turns a [`Command`] into a script, and starts it.
+
+use std::path::Path;
+
+use futures::StreamExt;
+use sandfan_core::{Command, Process, Pty, Result, Stdin, TerminalSize, async_trait};
+use tokio::io::AsyncWriteExt;
+
+use crate::call::{Call, new_token, wrap};
+use crate::files::anchored;
+use crate::running::Running;
+use crate::transport::Input;
+use crate::{BOOT, Channel, Launcher, Script, quote};
+
+const OOM_COUNTERS: &str = "/sys/fs/cgroup/memory.events /sys/fs/cgroup/memory/memory.oom_control";
+
+/// The name of the variable that marks one command's tree.
+pub(crate) fn command_marker(token: &str) -> String {
+    format!("SANDFAN_CMD_{token}")
+}
+
+impl Launcher {
+    /// [`Workspace::stream`](sandfan_core::Workspace::stream).
+    pub async fn stream(&self, command: &Command) -> Result<Process> {
+        self.start_command(command).await.map_err(self.blame("exec"))
+    }
+
+    async fn start_command(&self, command: &Command) -> Result<Process> {
+        command.validate()?;
+        let token = new_token();
+        let stdin = command.get_stdin().clone();
+        let (redirect, linger) = match stdin {
+            Stdin::Empty => ("exec </dev/null", self.shell.linger_until_read()),
+            // The command has used up stdin, so its end cannot say that the output has been read.
+            _ if self.shell.transport.quirks().cuts_output => (":", "sf_linger() { exec sleep 86400; }"),
+            _ => (":", "sf_linger() { :; }"),
+        };
+        let script = self.wrap_command(command, &token, false, redirect, linger);
+        // A shell's own environment shows the markers only once it has been executed again. It
+        // leads a session from then on, unless there is no `setsid` to make one.
+        let restart = r#"if ! kill -0 "-$$" 2>/dev/null && command -v setsid >/dev/null; then
+              exec setsid "$0" -c "$sf_boot"
+            fi
+            exec "$0" -c "$sf_boot""#;
+        let lines = [self.markers(&token).then(restart).line(), script.line()].concat();
+
+        let Channel { mut input, output, .. } = self.shell.transport.open().await?;
+        let running = Running::new(self.clone(), token.clone(), None);
+        let mut call = Call::new(output, &token, false);
+        let greeting = {
+            let write = async {
+                if input.write_all(&lines).await.and(input.flush().await).is_err() {
+                    input.shutdown().await.ok();
+                }
+            };
+            tokio::join!(write, call.first_line()).1
+        };
+        running.begin(greeting, call, input, stdin, command.get_timeout()).await
+    }
+
+    /// Exports the markers of the workspace and of one command.
+    pub(crate) fn markers(&self, token: &str) -> Script {
+        let export = format!("export {}=1 {}=1", self.place.marker, command_marker(token));
+        Script::default().var("sf_boot", BOOT).raw(export.as_bytes())
+    }
+
+    fn wrap_command(
+        &self,
+        command: &Command,
+        token: &str,
+        tty: bool,
+        first: &'static str,
+        linger: &'static str,
+    ) -> Script {
+        let main =
+            Script::new(first).then(include_str!("sh/workspace.sh")).then(r#"sf_enter; echo "started $$"; sf_exec"#);
+        wrap(token, tty, &self.describe(command, linger), &main)
+    }
+
+    /// Defines what `sh/command.sh` needs, and `sf_linger`.
+    pub(crate) fn describe(&self, command: &Command, linger: &'static str) -> Script {
+        let quirks = self.shell.transport.quirks();
+        let defaults = self.place.env.iter().map(|(name, value)| (name.as_str(), Some(value.as_encoded_bytes())));
+        let mut env = b"sf_set_env() { :\n".to_vec();
+        for (name, value) in defaults.chain(command.get_env().map(|(name, value)| (name, value.expose()))) {
+            env.extend(match value {
+                Some(value) => [b"export ", name.as_bytes(), b"=", &quote(value), b"\n"].concat(),
+                None => format!("unset {name}\n").into_bytes(),
+            });
+        }
+        let argv = command.get_argv();
+        let args: Vec<_> = argv[1..].iter().map(|arg| quote(arg.as_encoded_bytes())).collect();
+        // `exec` would take a leading dash for an option.
+        let program = if argv[0].as_encoded_bytes().contains(&b'/') && argv[0].as_encoded_bytes()[0] == b'-' {
+            anchored(Path::new(&argv[0])).into()
+        } else {
+            argv[0].clone()
+        };
+        self.located()
+            .var("sf_program", program)
+            .var("sf_cwd", anchored(command.get_cwd().unwrap_or(Path::new("."))))
+            .var("sf_oom_files", if quirks.own_cgroup { OOM_COUNTERS } else { "" })
+            .raw(&env)
+            .then("}")
+            .raw(&[br#"sf_exec() { exec "$sf_program" "#, args.join(&b' ').as_slice(), b"; }"].concat())
+            .then(include_str!("sh/command.sh"))
+            .then(if quirks.detached { "sf_linger() { sf_keep_orphans; }" } else { linger })
+    }
+
+    async fn start_on_terminal(&self, command: &Command, size: TerminalSize) -> Result<Process> {
+        command.validate()?;
+        let token = new_token();
+        let marker = command_marker(&token);
+        // A terminal would echo and edit a script sent through it, so this one goes in a file.
+        let restart =
+            format!(r#"[ -n "${marker}" ] || {{ export {}=1 {marker}=1; exec sh "$0"; }}"#, self.place.marker);
+        let script = Script::default().raw(restart.as_bytes()).then(r#"rm -f "$0"; export TERM=xterm-256color"#);
+        let script = script.join(&self.wrap_command(command, &token, true, ":", "sf_linger() { :; }"));
+        let path = self.place.layout.run().join(format!("terminal.{token}"));
+        let store = Script::new(r#"umask 077; sf_receive "$path""#).var("path", &path).repeatable();
+        self.run(&store.input(script.text().into())).await?;
+
+        let Channel { input, output, resize } = self.shell.transport.open_terminal(&path, size).await?;
+        let running = Running::new(self.clone(), token.clone(), resize);
+        let mut call = Call::new(output.boxed(), &token, true);
+        let greeting = call.first_line().await;
+        let mut input: Input = input;
+        if let (Ok(_), Stdin::Bytes(bytes)) = (&greeting, command.get_stdin()) {
+            input.write_all(bytes).await.ok();
+        }
+        running.begin(greeting, call, input, Stdin::Piped, command.get_timeout()).await
+    }
+}
+
+#[async_trait]
+impl Pty for Launcher {
+    async fn open(&self, command: &Command, size: TerminalSize) -> Result<Process> {
+        self.start_on_terminal(command, size).await.map_err(self.blame("pty"))
+    }
+}

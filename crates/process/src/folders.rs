@@ -1,0 +1,108 @@
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use sandfan_core::{Error, ErrorKind, Labels, Result, Spec, WorkspaceId, WorkspaceInfo, WorkspaceStatus};
+use tokio::sync::OnceCell;
+
+use crate::frames::garbled;
+use crate::{IdLocks, Launcher, Layout, Script, Shell};
+
+/// Workspaces as folders on one machine: `ROOT/ID/work` and `ROOT/ID/state`.
+///
+/// A file in each folder marks it as ours and holds its labels. Nothing else is ever removed.
+#[derive(Debug)]
+pub struct Folders {
+    kind: &'static str,
+    shell: Shell,
+    root: PathBuf,
+    absolute_root: OnceCell<PathBuf>,
+    creating: IdLocks,
+}
+
+impl Folders {
+    /// Keeps the workspaces of a provider of this `kind` under `root`. A relative root starts at
+    /// the home folder. It does no I/O.
+    pub fn new(kind: &'static str, shell: Shell, root: impl Into<PathBuf>) -> Self {
+        Self { kind, shell, root: root.into(), absolute_root: OnceCell::new(), creating: IdLocks::default() }
+    }
+
+    async fn root(&self) -> Result<&PathBuf> {
+        let resolve = async || {
+            let script =
+                Script::new(r#"case $root in /*) printf %s "$root" ;; *) cd && printf %s "$PWD/$root" ;; esac"#);
+            let root = self.shell.run(&script.var("root", &self.root).repeatable()).await?;
+            Some(PathBuf::from(OsStr::from_bytes(&root))).filter(|root| root.is_absolute()).ok_or_else(garbled)
+        };
+        self.absolute_root.get_or_try_init(resolve).await
+    }
+
+    async fn script(&self, id: &WorkspaceId, code: &'static str) -> Result<Script> {
+        Ok(Script::new(code).var("folder", self.root().await?.join(id.as_str())).repeatable())
+    }
+
+    async fn launcher(&self, id: &WorkspaceId) -> Result<Launcher> {
+        let folder = self.root().await?.join(id.as_str());
+        let layout = Layout::new(folder.join("work"), folder.join("state"));
+        Ok(Launcher::new(self.kind, self.shell.clone(), id.clone(), layout))
+    }
+
+    /// Makes the folder that `spec` names and has `fill` put the code in, unless it is there
+    /// already. If `fill` fails or the spec is cancelled, nothing is left.
+    pub async fn create<F>(&self, spec: &Spec, fill: impl FnOnce(Launcher) -> F) -> Result<Launcher>
+    where
+        F: Future<Output = Result<()>>,
+    {
+        let (id, labels) = (spec.get_id(), spec.get_labels());
+        let _turn = self.creating.lock(id).await;
+        let claim = self.script(id, include_str!("sh/claim_folder.sh")).await?;
+        let claim = claim.var("agent", labels.agent.as_deref().unwrap_or("-"));
+        let claim = claim.var("name", labels.name.as_deref().unwrap_or("-"));
+        let launcher = self.launcher(id).await?;
+        if &self.shell.run(&claim).await?[..] == b"ready" {
+            return Ok(launcher);
+        }
+        let filled = async {
+            spec.get_cancel().unless(fill(launcher.clone())).await?;
+            self.shell.run(&self.script(id, r#"true >"$folder/ready""#).await?).await
+        };
+        match filled.await {
+            Ok(_) => Ok(launcher),
+            Err(error) => self.remove(id).await.and(Err(error)),
+        }
+    }
+
+    /// [`Provider::attach`](sandfan_core::Provider::attach).
+    pub async fn attach(&self, id: &WorkspaceId) -> Result<Launcher> {
+        match &self.shell.run(&self.script(id, r#"[ ! -e "$folder/ready" ] || echo"#).await?).await?[..] {
+            [] => Err(Error::new(ErrorKind::NotFound, format!("there is no workspace {id}"))),
+            _ => self.launcher(id).await,
+        }
+    }
+
+    /// [`Provider::list`](sandfan_core::Provider::list).
+    pub async fn list(&self) -> Result<Vec<WorkspaceInfo>> {
+        let list = r#"
+            for folder in "$root"/ws-*; do
+              { read -r labels <"$folder/sandfan-workspace"; } 2>/dev/null || continue
+              if [ -e "$folder/ready" ]; then state=ready; else state=incomplete; fi
+              echo "${folder##*/} $state $labels"
+            done"#;
+        let root = self.root().await?;
+        let listing = self.shell.run(&Script::new(list).var("root", root).repeatable()).await?;
+        let parse = |line: &str| {
+            let [id, state, agent, name] = line.split(' ').collect::<Vec<_>>()[..] else { return None };
+            let label = |text: &str| Labels::is_valid(text).then(|| text.to_owned());
+            let status = if state == "ready" { WorkspaceStatus::Ready } else { WorkspaceStatus::Incomplete };
+            let labels = Labels::new(label(agent), label(name));
+            Some(WorkspaceInfo::new(id.parse().ok()?, labels, root.join(id).join("work"), status))
+        };
+        Ok(String::from_utf8_lossy(&listing).lines().filter_map(parse).collect())
+    }
+
+    /// [`Provider::remove`](sandfan_core::Provider::remove).
+    pub async fn remove(&self, id: &WorkspaceId) -> Result<()> {
+        self.launcher(id).await?.shut_down().await?;
+        self.shell.run(&self.script(id, include_str!("sh/remove_folder.sh")).await?).await.map(drop)
+    }
+}

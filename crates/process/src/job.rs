@@ -1,0 +1,134 @@
+//! Jobs: commands that run detached, with their output and status kept in the workspace.
+
+mod follow;
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use sandfan_core::{Command, Job, JobControl, JobEnd, JobEvents, JobId, Jobs, Offsets, Result, Stdin, async_trait};
+
+use crate::call::new_token;
+use crate::command::command_marker;
+use crate::frames::parse_status;
+use crate::shell::{converse, drain};
+use crate::{Launcher, Script};
+
+/// `sleep` takes no more on some systems.
+const MAX_SECONDS: Duration = Duration::from_secs(i32::MAX as u64);
+
+/// Starts the wrapper in a session of its own, and lets the channel close once it has answered.
+/// `setsid` run twice forks and, unlike `&`, leaves `INT` working. macOS has none, but its shell
+/// makes a group under `set -m`.
+const DETACH: &str = r#"
+    if command -v setsid >/dev/null; then
+      setsid setsid "$0" -c "$sf_boot"
+    else
+      exec 3<&0
+      set -m 2>/dev/null
+      "$0" -c "$sf_boot" <&3 3<&- &
+    fi 2>&1 | cat
+    exit 1"#;
+
+#[async_trait]
+impl Jobs for Launcher {
+    async fn start(&self, id: &JobId, command: &Command) -> Result<Job> {
+        let job = SpooledJob { launcher: self.clone(), id: id.clone() };
+        job.start(command).await.map_err(self.blame("start job"))?;
+        Ok(Job::new(job))
+    }
+
+    fn attach(&self, id: &JobId) -> Job {
+        Job::new(SpooledJob { launcher: self.clone(), id: id.clone() })
+    }
+}
+
+#[derive(Clone)]
+struct SpooledJob {
+    launcher: Launcher,
+    id: JobId,
+}
+
+impl SpooledJob {
+    fn located(&self) -> Script {
+        Script::default().var("sf_job", self.launcher.layout().run().join("jobs").join(self.id.as_str())).repeatable()
+    }
+
+    fn script(&self, code: &'static str) -> Script {
+        self.located().then(include_str!("sh/job.sh")).then(code)
+    }
+
+    async fn start(&self, command: &Command) -> Result<()> {
+        command.validate()?;
+        let Launcher { shell, .. } = &self.launcher;
+        let detach = if shell.transport.quirks().detached { r#"exec "$0" -c "$sf_boot" 2>&1"# } else { DETACH };
+        let attempt = || async {
+            let token = new_token();
+            let script = self.wrapper(command, &token);
+            let lines = [self.launcher.markers(&token).then(detach).line(), script.line()].concat();
+            drain(converse(shell.transport.open().await?, lines, script.input, &token, true), 0).await
+        };
+        shell.retrying(&self.located(), attempt).await.map(drop)
+    }
+
+    fn wrapper(&self, command: &Command, token: &str) -> Script {
+        let mut script = Script::new(include_str!("sh/prelude.sh"))
+            .var("sf_token", token)
+            .var("sf_spool_blocks", (Job::SPOOL_LIMIT / 512 + 1).to_string())
+            .flag("sf_piped", matches!(command.get_stdin(), Stdin::Piped))
+            .join(&self.located())
+            .join(&self.launcher.describe(command, "sf_linger() { :; }"));
+        if let Stdin::Bytes(bytes) = command.get_stdin() {
+            script = script.input(bytes.clone().into());
+        }
+        if let Some(timeout) = command.get_timeout() {
+            let seconds = timeout.min(MAX_SECONDS).as_millis() as f64 / 1000.0;
+            script = script.var("sf_timeout", seconds.to_string()).join(&self.launcher.stopper(&command_marker(token)));
+        }
+        script.then(include_str!("sh/workspace.sh")).then(include_str!("sh/job_start.sh"))
+    }
+}
+
+/// Reads a job's `status` file, as it is once the wrapper has gone.
+fn parse_end(status: &str) -> Result<JobEnd> {
+    match status.trim() {
+        "running" => Ok(JobEnd::Lost),
+        status => parse_status(status).map(JobEnd::Exited),
+    }
+}
+
+#[async_trait]
+impl JobControl for SpooledJob {
+    fn follow(&self, from: Offsets) -> JobEvents {
+        follow::follow(self.clone(), from)
+    }
+
+    async fn wait(&self) -> Result<JobEnd> {
+        follow::wait(self).await.map_err(self.launcher.blame("wait for job"))
+    }
+
+    async fn send(&self, number: u64, message: Option<Bytes>) -> Result<()> {
+        // Neither `ln` nor `mkdir` replaces what is there, so the first copy of a message stands.
+        let script = match message {
+            Some(bytes) => self
+                .script(r#"sf_receive "new.$sf_token"; ln "new.$sf_token" "in.$sf_number"; rm -f "new.$sf_token""#)
+                .input(bytes.into()),
+            None => self.script(r#"mkdir "in.$sf_number""#),
+        };
+        let script = script.var("sf_number", number.to_string()).then(r#"[ -e "in.$sf_number" ] && echo 1<>wake"#);
+        self.launcher.run(&script).await.map(drop).map_err(self.launcher.blame("send to job"))
+    }
+
+    async fn stop(&self, grace: Duration) -> Result<()> {
+        // A wrapper that has not listed its helpers has not started the command, and will see the file.
+        let stop = r#"
+            true 2>/dev/null >stop
+            read -r _ _ sf_helpers <owner
+            sf_marker=$sf_marker$sf_job_token sf_leaders=$sf_wrapper
+            [ -z "$sf_helpers" ] || sf_stop "$sf_signal" "$sf_grace""#;
+        let script = self.launcher.stopper(&command_marker("")).join(&self.script(stop));
+        let script = script
+            .var("sf_signal", if grace.is_zero() { "KILL" } else { "TERM" })
+            .var("sf_grace", grace.min(MAX_SECONDS / 10).as_millis().div_ceil(100).to_string());
+        self.launcher.run(&script).await.map(drop).map_err(self.launcher.blame("stop job"))
+    }
+}

@@ -1,0 +1,179 @@
+//! Reads a job's spools by offset, over as many connections as it takes.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use backon::{BackoffBuilder, ExponentialBackoff};
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt};
+use sandfan_core::{Chunk, Error, ErrorKind, JobEnd, JobEvent, JobEvents, Offsets, Result};
+
+use super::{SpooledJob, parse_end};
+use crate::call::Call;
+use crate::frames::{Deframer, garbled};
+use crate::shell::{backoff, drain};
+
+const HANGUP: &str = include_str!("../sh/hangup.sh");
+/// How often to look again for output that an ended job's spooler has yet to write. The pauses
+/// grow, and add up to about a minute.
+const MAX_LOOKS: u32 = 110;
+
+/// Counts failed connections, and forgets them when one works.
+struct Patience(ExponentialBackoff);
+
+impl Patience {
+    fn new() -> Self {
+        Self(backoff().build())
+    }
+
+    /// Pauses before another try, or gives `error` back.
+    async fn endure(&mut self, error: Error) -> Result<()> {
+        let pause = self.0.next().filter(|_| error.is_retryable()).ok_or(error)?;
+        tokio::time::sleep(pause).await;
+        Ok(())
+    }
+}
+
+/// A reader that was killed says nothing about the job.
+fn interrupted() -> Error {
+    Error::new(ErrorKind::Transport, "the reader of the job's output was stopped")
+}
+
+pub(super) async fn wait(job: &SpooledJob) -> Result<JobEnd> {
+    let script = job.script(HANGUP).then("echo; sf_until_hangup sf_await_end && cat status");
+    let mut patience = Patience::new();
+    loop {
+        let attempt = async {
+            let mut call = job.launcher.shell.start(&job.launcher.inside(&script)).await?;
+            call.first_line().await?;
+            patience = Patience::new();
+            drain(call, 64).await.map_err(|_| interrupted())?.bytes().await
+        };
+        match attempt.await {
+            Ok(status) => return parse_end(&String::from_utf8_lossy(&status)),
+            Err(error) => patience.endure(error).await?,
+        }
+    }
+}
+
+pub(super) fn follow(job: SpooledJob, from: Offsets) -> JobEvents {
+    let blame = job.launcher.blame("follow job");
+    let follower = Follower {
+        job,
+        offsets: from,
+        reading: None,
+        events: VecDeque::new(),
+        wrapper_gone: false,
+        finished: false,
+        looks: 0,
+        patience: Patience::new(),
+    };
+    let next = async |mut follower: Follower| {
+        while follower.events.is_empty() && !follower.finished {
+            if let Err(error) = follower.step().await {
+                follower.reading = None;
+                follower.patience.endure(error).await?;
+            }
+        }
+        Ok(follower.events.pop_front().map(|event| (event, follower)))
+    };
+    futures::stream::try_unfold(follower, next).map_err(blame).boxed()
+}
+
+struct Follower {
+    job: SpooledJob,
+    offsets: Offsets,
+    reading: Option<Reading>,
+    events: VecDeque<JobEvent>,
+    wrapper_gone: bool,
+    finished: bool,
+    looks: u32,
+    patience: Patience,
+}
+
+/// One run of `sh/job_follow.sh`.
+struct Reading {
+    call: Call,
+    spools: [Deframer; 2],
+    /// For a job that had ended: how, and whether each spool could still grow.
+    ended: Option<(JobEnd, [bool; 2])>,
+}
+
+impl Follower {
+    async fn step(&mut self) -> Result<()> {
+        let mut reading = match self.reading.take() {
+            Some(reading) => reading,
+            None => self.connect().await?,
+        };
+        match reading.call.next().await? {
+            Some(Chunk::Stdout(bytes)) => self.emit(0, reading.spools[0].push(bytes)?),
+            Some(Chunk::Stderr(bytes)) => self.emit(1, reading.spools[1].push(bytes)?),
+            None => return self.conclude(reading).await,
+        }
+        match reading.spools.each_ref().map(Deframer::status) {
+            [Some(status), Some(_)] => self.finish(JobEnd::Exited(status)),
+            _ => self.reading = Some(reading),
+        }
+        Ok(())
+    }
+
+    async fn connect(&mut self) -> Result<Reading> {
+        let script = self.job.script(HANGUP).then(include_str!("../sh/job_follow.sh"));
+        let script = script
+            .var("sf_out", self.offsets.stdout.to_string())
+            .var("sf_err", self.offsets.stderr.to_string())
+            .flag("sf_over", self.wrapper_gone);
+        let mut call = self.job.launcher.shell.start(&self.job.launcher.inside(&script)).await?;
+        let line = call.first_line().await?;
+        let (token, ended) = match line.splitn(4, ' ').collect::<Vec<_>>()[..] {
+            [token, "live"] => (token, None),
+            [token, out, err, status] => (token, Some((parse_end(status)?, [out == "open", err == "open"]))),
+            _ => return Err(garbled()),
+        };
+        self.patience = Patience::new();
+        Ok(Reading { call, spools: [Deframer::in_data(token), Deframer::in_data(token)], ended })
+    }
+
+    /// Decides what to do when a reading ends before both end marks have come.
+    async fn conclude(&mut self, mut reading: Reading) -> Result<()> {
+        if !reading.call.status()?.success() {
+            return Err(interrupted());
+        }
+        let Some((end, open)) = reading.ended else {
+            self.wrapper_gone = true;
+            return Ok(());
+        };
+        let growing = (0..2).any(|index| open[index] && reading.spools[index].status().is_none());
+        // A lost job writes no marks, and its pids may be someone else's by now.
+        let patience = if end == JobEnd::Lost { 3 } else { MAX_LOOKS };
+        if growing && self.looks < patience {
+            self.looks += 1;
+            tokio::time::sleep(Duration::from_millis(10) * self.looks).await;
+            return Ok(());
+        }
+        for (index, spool) in reading.spools.iter_mut().enumerate() {
+            self.emit(index, spool.release_data());
+        }
+        if end != JobEnd::Lost {
+            self.events.push_back(JobEvent::Truncated);
+        }
+        self.finish(end);
+        Ok(())
+    }
+
+    fn emit(&mut self, stream: usize, bytes: Bytes) {
+        let (offset, chunk): (_, fn(Bytes) -> Chunk) = match stream {
+            0 => (&mut self.offsets.stdout, Chunk::Stdout),
+            _ => (&mut self.offsets.stderr, Chunk::Stderr),
+        };
+        *offset += bytes.len() as u64;
+        if !bytes.is_empty() {
+            self.events.push_back(JobEvent::Output(chunk(bytes)));
+        }
+    }
+
+    fn finish(&mut self, end: JobEnd) {
+        self.events.push_back(JobEvent::End(end));
+        self.finished = true;
+    }
+}

@@ -1,0 +1,149 @@
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use sandfan_core::{Error, Payload, Result, WorkspaceId, digest};
+
+use crate::{Script, Shell};
+
+/// Where a workspace is on its machine. Both paths are absolute, and neither holds the other.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Layout {
+    work: PathBuf,
+    state: PathBuf,
+}
+
+impl Layout {
+    /// A work tree and a private state folder, each where it is told.
+    pub fn new(work: impl Into<PathBuf>, state: impl Into<PathBuf>) -> Self {
+        Self { work: work.into(), state: state.into() }
+    }
+
+    /// The work tree.
+    pub fn work(&self) -> &Path {
+        &self.work
+    }
+
+    /// What sandfan keeps about the workspace.
+    pub fn state(&self) -> &Path {
+        &self.state
+    }
+
+    /// The part of the state that a snapshot must leave out: job output and scratch files. The
+    /// workspace exists for as long as this folder does, and [`Launcher::set_up`] makes it.
+    pub fn run(&self) -> PathBuf {
+        self.state.join("run")
+    }
+
+    /// See [`Files::scratch`](sandfan_core::Files::scratch).
+    pub fn scratch(&self) -> PathBuf {
+        self.run().join("scratch")
+    }
+}
+
+/// Runs things in one workspace. Clones share it.
+///
+/// It gives a provider [`stream`](Self::stream), and implements [`Files`](sandfan_core::Files),
+/// [`Jobs`](sandfan_core::Jobs) and [`Pty`](sandfan_core::Pty).
+#[derive(Clone, Debug)]
+pub struct Launcher {
+    pub(crate) shell: Shell,
+    pub(crate) place: Arc<Place>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Place {
+    kind: &'static str,
+    id: WorkspaceId,
+    pub(crate) layout: Layout,
+    pub(crate) scratch: PathBuf,
+    /// The name of a variable that every process of the workspace inherits. The name is the unique
+    /// part, so a sandfan inside a workspace adds its own marker and replaces none.
+    pub(crate) marker: String,
+    pub(crate) env: Vec<(String, OsString)>,
+}
+
+impl std::fmt::Debug for Place {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Place").field("id", &self.id).field("layout", &self.layout).finish_non_exhaustive()
+    }
+}
+
+impl Launcher {
+    /// Makes a launcher for the workspace `id` of a provider of this `kind`. It does no I/O.
+    pub fn new(kind: &'static str, shell: Shell, id: WorkspaceId, layout: Layout) -> Self {
+        let identity = [id.as_str().as_bytes(), layout.state.as_os_str().as_encoded_bytes()].concat();
+        let marker = format!("SANDFAN_WS_{}", digest(identity, 12));
+        let place = Place { kind, id, scratch: layout.scratch(), layout, marker, env: Vec::new() };
+        Self { shell, place: Arc::new(place) }
+    }
+
+    /// Sets a variable for every command that does not set it itself.
+    pub fn with_env(mut self, name: impl Into<String>, value: impl Into<OsString>) -> Result<Self> {
+        let name = name.into();
+        sandfan_core::Command::validate_env_name(&name)?;
+        Arc::make_mut(&mut self.place).env.push((name, value.into()));
+        Ok(self)
+    }
+
+    /// The workspace's id.
+    pub fn id(&self) -> &WorkspaceId {
+        &self.place.id
+    }
+
+    /// The workspace's folders.
+    pub fn layout(&self) -> &Layout {
+        &self.place.layout
+    }
+
+    /// Makes the workspace's folders if they are missing, then runs `script` as [`run`](Self::run) does.
+    pub async fn set_up(&self, script: &Script) -> Result<Bytes> {
+        let make = r#"(umask 077; mkdir -p "$sf_state/run/scratch") && mkdir -p "$sf_work" ||
+            sf_fail other "cannot make the workspace's folders""#;
+        self.shell.run(&self.located().then(make).join(&self.inside(script))).await
+    }
+
+    /// Runs one of our own scripts, as [`Shell::run`] does. `$sf_work` and `$sf_state` are set, and
+    /// it fails with [`WorkspaceLost`](sandfan_core::ErrorKind::WorkspaceLost) if they are gone.
+    pub async fn run(&self, script: &Script) -> Result<Bytes> {
+        self.shell.run(&self.inside(script)).await
+    }
+
+    /// Like [`run`](Self::run), for up to `limit` bytes and in bounded memory.
+    pub async fn collect(&self, script: &Script, limit: u64) -> Result<Payload> {
+        self.shell.collect(&self.inside(script), limit).await
+    }
+
+    /// Kills every process of the workspace, and returns once they are dead. New commands are
+    /// refused from then on.
+    pub async fn shut_down(&self) -> Result<()> {
+        let stop = r#"
+            [ ! -d "$sf_state/run" ] || mv "$sf_state/run" "$sf_state/over"
+            [ ! -r "$sf_state/over/commands" ] || while read -r sf_sign sf_pid _; do
+              [ "$sf_sign" != + ] || sf_leaders="$sf_leaders $sf_pid"
+            done <"$sf_state/over/commands"
+            sf_stop KILL 0"#;
+        self.shell.run(&self.stopper(&self.place.marker).then(stop).repeatable()).await.map(drop)
+    }
+
+    /// Says in an error that it came from this provider, during `operation`.
+    pub fn blame(&self, operation: &'static str) -> impl Fn(Error) -> Error + Send + 'static + use<> {
+        let kind = self.place.kind;
+        move |error| error.during(kind, operation)
+    }
+
+    pub(crate) fn located(&self) -> Script {
+        Script::default().var("sf_work", &self.place.layout.work).var("sf_state", &self.place.layout.state)
+    }
+
+    pub(crate) fn inside(&self, script: &Script) -> Script {
+        let mark = format!("export {}=1", self.place.marker);
+        self.located().then(include_str!("sh/workspace.sh")).raw(mark.as_bytes()).join(script)
+    }
+
+    /// Defines `sf_stop` for the tree that carries `marker`.
+    pub(crate) fn stopper(&self, marker: &str) -> Script {
+        self.located().var("sf_marker", marker).var("sf_proc", "/proc").then(include_str!("sh/stop.sh"))
+    }
+}

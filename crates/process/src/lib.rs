@@ -1,0 +1,30 @@
+//! Commands, process trees, files and jobs over any channel to a POSIX shell.
+//!
+//! A provider implements one method, [`Transport::open`], which starts `sh` and returns its byte
+//! streams. A [`Launcher`] builds the rest of the contract on that: literal arguments, variables
+//! that reach no command line, tree kill, files and jobs. The far side needs only `sh` and the
+//! usual utilities, GNU, BSD or BusyBox.
+//!
+//! Every channel runs the same fixed command line, [`BOOT`]. All that varies travels on stdin.
+
+mod call;
+mod command;
+mod files;
+mod folders;
+mod frames;
+mod job;
+mod launcher;
+mod local;
+mod locks;
+mod running;
+mod script;
+mod shell;
+mod transport;
+
+pub use folders::Folders;
+pub use launcher::{Launcher, Layout};
+pub use local::{Local, REPOSITORY_VARIABLES};
+pub use locks::IdLocks;
+pub use script::{Script, quote};
+pub use shell::Shell;
+pub use transport::{BOOT, Channel, Frame, Quirks, Resize, Transport};

@@ -1,0 +1,10 @@
+[ ! -e "$folder/ready" ] || { printf ready; exit; }
+umask 077
+mkdir -p "$folder" || sf_fail other "cannot make the workspace's folder"
+if [ -e "$folder/sandfan-workspace" ]; then
+  # A create was cut short, so there is no work here yet.
+  rm -rf "${folder:?}/work" "${folder:?}/state"
+else
+  [ -z "$(ls -A "$folder")" ] || sf_fail invalid_input "$folder exists, and is not a workspace of ours"
+fi
+echo "$agent $name" >"$folder/sandfan-workspace"

@@ -1,0 +1,7 @@
+cd "$sf_work" 2>/dev/null
+[ -e "$sf_path" ] || sf_fail not_found "there is no file $sf_path"
+[ -f "$sf_path" ] || sf_fail invalid_input "$sf_path is not a regular file"
+sf_length=$(wc -c <"$sf_path") || exit
+[ "$((sf_length))" -le "$sf_limit" ] || sf_fail too_large "$sf_path is larger than the limit of $sf_limit bytes"
+echo "$((sf_length))"
+[ "$((sf_length))" = 0 ] || head -c "$((sf_length))" <"$sf_path"

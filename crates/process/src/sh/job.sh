@@ -1,0 +1,10 @@
+# What the scripts that act on a started job share.
+cd "$sf_job" 2>/dev/null || sf_fail not_found "there is no job named ${sf_job##*/}"
+read -r sf_wrapper sf_job_token sf_helpers <owner
+read -r sf_status <status
+
+# Opening for writing first keeps a late reader from hanging in open.
+sf_await_end() {
+  exec 3<>alive 4<alive 3>&-
+  read -r _ <&4 || :
+}

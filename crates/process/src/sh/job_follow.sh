@@ -1,0 +1,33 @@
+# Prints a line that says what follows, then each spool from its offset.
+
+# BusyBox `tail -c +N` reads all that it skips; `dd` seeks.
+sf_rest() {
+  { dd bs=1 skip="$2" count=0 2>/dev/null; cat; } <"$1"
+}
+
+# Says whether a spool may still grow.
+sf_spooler() {
+  if [ -e "$1.cut" ] || ! kill -0 "$2" 2>/dev/null; then printf 'closed '; else printf 'open '; fi
+}
+
+if [ "$sf_status" != running ] || [ -n "$sf_over" ]; then
+  # shellcheck disable=SC2086
+  set -- $sf_helpers
+  printf '%s ' "$sf_job_token"
+  sf_spooler out "$1"
+  sf_spooler err "$2"
+  echo "$sf_status"
+  sf_rest out "$sf_out" && sf_rest err "$sf_err" >&2
+  exit
+fi
+
+echo "$sf_job_token live"
+tail -c "+$((sf_out + 1))" -f out 2>/dev/null &
+sf_tails=$!
+tail -c "+$((sf_err + 1))" -f err >&2 2>/dev/null &
+sf_tails="$sf_tails $!"
+sf_until_hangup sf_await_end
+sf_code=$?
+# shellcheck disable=SC2086
+{ kill -KILL $sf_tails; wait; } 2>/dev/null
+exit "$sf_code"

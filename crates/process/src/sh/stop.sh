@@ -1,0 +1,98 @@
+# Finds and ends a process tree: whatever carries $sf_marker, descends from a process that does, or
+# is in a session or group that one leads or led.
+#   sf_wrapper  a pid that is not signalled, so that it can report the status
+#   sf_helpers  pids that are not signalled, with their descendants
+#   sf_leaders  pids of wrappers that may have ended, and left orphans in their session
+
+sf_marked() {
+  if [ -r "$sf_proc/self/stat" ]; then
+    # BusyBox `grep -F` misses matches after a zero byte.
+    for sf_file in $(LC_ALL=C grep -ls "$sf_marker=" "$sf_proc"/[0-9]*/environ); do
+      sf_file=${sf_file%/*}
+      printf '%s ' "${sf_file##*/}"
+    done
+  else
+    ps axeww -o pid= -o command= | LC_ALL=C sed -n "s/^ *\([0-9]*\) .*${sf_marker}[=].*/\1/p" | tr '\n' ' '
+  fi
+}
+
+# Prints pid:parent:group:session for each process but zombies.
+sf_table() {
+  if [ -r "$sf_proc/self/stat" ]; then
+    cat "$sf_proc"/[0-9]*/stat 2>/dev/null |
+      LC_ALL=C sed -n 's/^\([0-9]*\) (.*) [^ZX] \([0-9]*\) \([0-9]*\) \([0-9]*\) .*/\1:\2:\3:\4/p'
+  else
+    ps ax -o pid= -o ppid= -o pgid= -o stat= | sed -n 's/^ *\([0-9]*\)  *\([0-9]*\)  *\([0-9]*\)  *[^Z ].*/\1:\2:\3:\3/p'
+  fi
+}
+
+# A recorded pid may have been reused since, so its orphans count only if they work in our tree.
+sf_in_tree() (
+  cd -P "$sf_work" && sf_tree=$PWD && cd -P "$sf_proc/$1/cwd" || exit
+  case $PWD/ in "$sf_tree"/*) ;; *) exit 1 ;; esac
+)
+
+# Sets sf_victims. sf_known remembers them, since killing a parent hides its children.
+sf_scan() {
+  sf_victims=
+  sf_known="$sf_known $(sf_marked) "
+  case $sf_known$sf_orphaned in *[0-9]*) ;; *) return ;; esac
+  sf_rows=$(sf_table)
+  sf_spared=" $sf_helpers "
+  sf_grew=1
+  while [ -n "$sf_grew" ]; do
+    sf_grew=
+    sf_victims=
+    for sf_row in $sf_rows; do
+      sf_pid=${sf_row%%:*} sf_session=${sf_row##*:} sf_row=${sf_row#*:}
+      sf_parent=${sf_row%%:*} sf_row=${sf_row#*:}
+      case $sf_spared in
+        *" $sf_pid "*) continue ;;
+        *" $sf_parent "*) sf_spared="$sf_spared$sf_pid " sf_grew=1; continue ;;
+      esac
+      case $sf_known in
+        *" $sf_pid "*) ;;
+        *" $sf_parent "* | *" ${sf_row%:*} "* | *" $sf_session "*) sf_known="$sf_known$sf_pid " sf_grew=1 ;;
+        *)
+          case $sf_orphaned in *" $sf_session "*) sf_in_tree "$sf_pid" 2>/dev/null || continue ;; *) continue ;; esac
+          sf_known="$sf_known$sf_session $sf_pid " sf_grew=1
+          ;;
+      esac
+      [ "$sf_pid" = "$sf_wrapper" ] || sf_victims="$sf_victims $sf_pid"
+    done
+  done
+}
+
+sf_send() {
+  # shellcheck disable=SC2086
+  [ -z "$sf_victims" ] || kill "-$1" $sf_victims 2>/dev/null
+}
+
+# Takes a tenth of a second from sf_ticks, or a whole one where `sleep` knows no fractions.
+sf_tick() {
+  if sleep 0.1 2>/dev/null; then sf_ticks=$((sf_ticks - 1)); else sleep 1; sf_ticks=$((sf_ticks - 10)); fi
+}
+
+# sf_stop SIGNAL [TENTHS [timeout]]: sends the signal. With a grace period, waits that long and
+# kills the rest. With `timeout`, first tells the wrapper why.
+sf_stop() {
+  sf_known='' sf_orphaned=' '
+  for sf_pid in $sf_leaders; do
+    if kill -0 "-$sf_pid" && ! kill -0 "$sf_pid"; then sf_orphaned="$sf_orphaned$sf_pid "; fi 2>/dev/null
+  done
+  sf_scan
+  [ -z "$3" ] || case $sf_known in *" $sf_wrapper "*) kill -ALRM "$sf_wrapper" ;; esac
+  sf_send "$1"
+  [ -n "$2" ] && [ -n "$sf_victims" ] || return 0
+  sf_send CONT
+  sf_ticks=$2
+  while sf_scan; [ -n "$sf_victims" ] && [ "$sf_ticks" -gt 0 ]; do sf_tick; done
+  sf_ticks=300 sf_passes=0
+  while [ -n "$sf_victims" ]; do
+    [ "$sf_ticks" -gt 0 ] || sf_fail other "these processes survived KILL:$sf_victims"
+    sf_send KILL
+    sf_passes=$((sf_passes + 1))
+    [ "$sf_passes" -lt 4 ] || sf_tick
+    sf_scan
+  done
+}

@@ -1,0 +1,107 @@
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use backon::{ExponentialBuilder, Retryable};
+use bytes::Bytes;
+use futures::StreamExt;
+use futures::future::FutureExt;
+use sandfan_core::{Chunk, Error, Payload, PayloadWriter, Result};
+use tokio::io::AsyncWriteExt;
+
+use crate::call::{Call, failure, keep_end, new_token, wrap};
+use crate::{Channel, Script, Transport};
+
+/// The most that [`Shell::run`] accepts on stdout.
+const MAX_ANSWER: u64 = 64 * 1024 * 1024;
+
+/// Pauses between tries, which give up after about two minutes.
+pub(crate) fn backoff() -> ExponentialBuilder {
+    ExponentialBuilder::new()
+        .with_min_delay(Duration::from_millis(50))
+        .with_max_delay(Duration::from_secs(5))
+        .with_max_times(20)
+        .with_jitter()
+}
+
+/// Runs our own [`Script`]s on a machine. Clones share the transport.
+#[derive(Clone)]
+pub struct Shell {
+    pub(crate) transport: Arc<dyn Transport>,
+}
+
+impl Shell {
+    /// Makes a shell on `transport`.
+    pub fn new(transport: impl Transport) -> Self {
+        Self { transport: Arc::new(transport) }
+    }
+
+    /// Runs `script` and returns its stdout. A non-zero exit is an error that quotes its stderr.
+    pub async fn run(&self, script: &Script) -> Result<Bytes> {
+        self.collect(script, MAX_ANSWER).await?.bytes().await
+    }
+
+    /// Like [`run`](Self::run), for up to `limit` bytes and in bounded memory.
+    pub async fn collect(&self, script: &Script, limit: u64) -> Result<Payload> {
+        self.retrying(script, async || drain(self.start(script).await?, limit).await).await
+    }
+
+    /// Runs `attempt`, again and again if `script` allows it and the failure may pass.
+    pub(crate) async fn retrying<T, F>(&self, script: &Script, attempt: impl FnMut() -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        attempt
+            .retry(backoff())
+            .when(|error: &Error| script.repeatable && error.is_retryable())
+            .notify(|error, pause| tracing::debug!(%error, ?pause, "trying again"))
+            .await
+    }
+
+    /// Starts `script`. It sees end of input when the call is dropped.
+    pub(crate) async fn start(&self, script: &Script) -> Result<Call> {
+        let token = new_token();
+        let hooks = Script::new("sf_before() { :; }; sf_after() { :; }").then(self.linger_until_read());
+        let line = wrap(&token, false, &hooks, script).line();
+        Ok(converse(self.transport.open().await?, line, script.input.clone(), &token, false))
+    }
+
+    /// Defines `sf_linger` for a shell whose stdin stays open until its output has been read.
+    pub(crate) fn linger_until_read(&self) -> &'static str {
+        if self.transport.quirks().cuts_output { "sf_linger() { cat >/dev/null; }" } else { "sf_linger() { :; }" }
+    }
+}
+
+/// Writes `lines` and `input` to `channel` while its output is read, and keeps stdin open.
+pub(crate) fn converse(channel: Channel, lines: Vec<u8>, input: Payload, token: &str, one_stream: bool) -> Call {
+    let Channel { input: mut writer, output, .. } = channel;
+    let write = async move {
+        // A script that fails early stops reading; its output says why.
+        if writer.write_all(&lines).await.is_err() || input.write_to(&mut writer).await.is_err() {
+            writer.shutdown().await.ok();
+        }
+        std::future::pending::<()>().await;
+    };
+    Call::new(output.take_until(write.fuse()).boxed(), token, one_stream)
+}
+
+/// Collects the rest of stdout, and fails unless the script succeeds.
+pub(crate) async fn drain(mut call: Call, limit: u64) -> Result<Payload> {
+    let (mut stdout, mut stderr) = (PayloadWriter::new(limit), Vec::new());
+    while let Some(chunk) = call.next().await? {
+        match chunk {
+            Chunk::Stdout(bytes) => stdout.push(&bytes).await?,
+            Chunk::Stderr(bytes) => keep_end(&mut stderr, &bytes),
+        }
+    }
+    match call.status()? {
+        status if status.success() => Ok(stdout.finish()),
+        status => Err(failure(status, &stderr)),
+    }
+}
+
+impl fmt::Debug for Shell {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Shell").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,101 @@
+use std::fmt;
+use std::path::Path;
+use std::pin::Pin;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures::stream::BoxStream;
+use futures::{Stream, StreamExt};
+use sandfan_core::{Error, ErrorKind, Result, TerminalSize, async_trait};
+use tokio::io::AsyncWrite;
+
+/// The argument of `sh -c` on every channel. It holds no `'`, `!`, `\` or newline, so in single
+/// quotes it survives any login shell.
+pub const BOOT: &str = r#"IFS= read -r sf_line && eval "$sf_line""#;
+
+/// A way to start a shell on one machine.
+#[async_trait]
+pub trait Transport: Send + Sync + 'static {
+    /// Starts `sh -c` [`BOOT`], with no terminal. The shell does nothing until it gets input, so
+    /// a failed call is safe to repeat.
+    async fn open(&self) -> Result<Channel>;
+
+    /// Starts `sh SCRIPT` on a new terminal. The channel needs [`Channel::with_resize`].
+    async fn open_terminal(&self, _script: &Path, _size: TerminalSize) -> Result<Channel> {
+        Err(Error::new(ErrorKind::Unsupported, "this provider has no terminals"))
+    }
+
+    /// How this transport differs from a plain remote shell.
+    fn quirks(&self) -> Quirks {
+        Quirks::default()
+    }
+}
+
+/// How a [`Transport`] differs from a plain remote shell. Everything is off by default.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Quirks {
+    /// The shell outlives its channel, adopts orphans, and holds no slot while it runs.
+    pub detached: bool,
+    /// Output that is unread when the shell exits may be lost.
+    pub cuts_output: bool,
+    /// The machine is a cgroup of its own, whose out-of-memory kills are the workspace's.
+    pub own_cgroup: bool,
+}
+
+/// What comes back from a shell.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Frame {
+    /// Bytes of stdout, or of a terminal.
+    Stdout(Bytes),
+    /// Bytes of stderr.
+    Stderr(Bytes),
+    /// The shell's own exit code, `128 + n` for signal `n`. Output may follow it.
+    Exit(i32),
+}
+
+/// Changes the size of a channel's terminal.
+#[async_trait]
+pub trait Resize: Send + Sync + 'static {
+    /// Sets the size.
+    async fn resize(&self, size: TerminalSize) -> Result<()>;
+}
+
+pub(crate) type Input = Pin<Box<dyn AsyncWrite + Send>>;
+
+/// The byte streams of one shell.
+pub struct Channel {
+    pub(crate) input: Input,
+    pub(crate) output: BoxStream<'static, Result<Frame>>,
+    pub(crate) resize: Option<Arc<dyn Resize>>,
+}
+
+impl Channel {
+    /// Makes a channel. Shutting `input` down must send end of input, and so must dropping both
+    /// halves. While `output` is not polled the shell must wait, and no other channel.
+    pub fn new(
+        input: impl AsyncWrite + Send + 'static,
+        output: impl Stream<Item = Result<Frame>> + Send + 'static,
+    ) -> Self {
+        Self { input: Box::pin(input), output: output.boxed(), resize: None }
+    }
+
+    /// Adds the means to resize the channel's terminal.
+    #[must_use]
+    pub fn with_resize(mut self, resize: impl Resize) -> Self {
+        self.resize = Some(Arc::new(resize));
+        self
+    }
+
+    /// Takes the channel apart, for a transport that wraps another.
+    pub fn into_parts(self) -> (impl AsyncWrite + Send + Unpin, impl Stream<Item = Result<Frame>> + Send + Unpin) {
+        (self.input, self.output)
+    }
+}
+
+impl fmt::Debug for Channel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Channel").finish_non_exhaustive()
+    }
+}
