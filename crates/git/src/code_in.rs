@@ -1,0 +1,199 @@
+use std::collections::VecDeque;
+use std::ffi::OsString;
+use std::fmt;
+use std::path::Path;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use sandfan_core::{ObjectId, Payload, Progress, Result, Spec, digest};
+use sandfan_process::{Launcher, Script};
+use serde::de::{self, Deserialize, Deserializer};
+use tokio::sync::OnceCell;
+
+use crate::base::Base;
+use crate::command::git_script;
+use crate::parcel::{Packing, Parcel};
+use crate::settings::Config;
+use crate::{Repo, include};
+
+/// How many packed bases are kept for reuse. Each is a temporary file.
+const CACHED: usize = 8;
+
+/// How much history a workspace gets. In a config file: a number, or `"all"`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum History {
+    /// About this many of the newest commits. The default is 2: the parent costs only one commit's
+    /// change, and lets the base be amended.
+    Commits(u32),
+    /// Every ancestor of the base.
+    All,
+}
+
+impl Default for History {
+    fn default() -> Self {
+        Self::Commits(2)
+    }
+}
+
+impl<'de> Deserialize<'de> for History {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Visitor;
+
+        impl de::Visitor<'_> for Visitor {
+            type Value = History;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("a number of commits from 1 up, or \"all\"")
+            }
+
+            fn visit_i64<E: de::Error>(self, count: i64) -> Result<History, E> {
+                let valid = u32::try_from(count).ok().filter(|&count| count > 0);
+                valid.map(History::Commits).ok_or_else(|| E::invalid_value(de::Unexpected::Signed(count), &self))
+            }
+
+            fn visit_u64<E: de::Error>(self, count: u64) -> Result<History, E> {
+                self.visit_i64(count.try_into().unwrap_or(i64::MAX))
+            }
+
+            fn visit_str<E: de::Error>(self, text: &str) -> Result<History, E> {
+                (text == "all")
+                    .then_some(History::All)
+                    .ok_or_else(|| E::invalid_value(de::Unexpected::Str(text), &self))
+            }
+        }
+
+        deserializer.deserialize_any(Visitor)
+    }
+}
+
+type Slot = Arc<OnceCell<Arc<Parcel>>>;
+
+/// Packs sources for one provider, each once however many workspaces start from it.
+#[derive(Debug, Default)]
+#[must_use]
+pub struct CodeIn {
+    history: History,
+    lfs_pointers: bool,
+    include: Vec<String>,
+    cache: Mutex<VecDeque<(String, Slot)>>,
+}
+
+impl CodeIn {
+    /// Sends two commits, with submodules and LFS content, and no ignored file.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Sets how much history is sent.
+    pub fn history(mut self, history: History) -> Self {
+        self.history = history;
+        self
+    }
+
+    /// Sets whether Git LFS files get their content, or stay pointers.
+    pub fn lfs(mut self, content: bool) -> Self {
+        self.lfs_pointers = !content;
+        self
+    }
+
+    /// Also sends the ignored files that match these `.gitignore` patterns. No diff takes them in.
+    pub fn include(mut self, patterns: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.include.extend(patterns.into_iter().map(Into::into));
+        self
+    }
+
+    /// Packs the spec's source, and reports what cannot travel. Call it before creating anything,
+    /// since it is what finds a bad revision.
+    pub async fn pack(&self, spec: &Spec) -> Result<Code> {
+        spec.get_cancel().unless(self.pack_for(spec, None)).await
+    }
+
+    /// Like [`pack`](Self::pack), for a worktree under `worktrees` (relative to the repository's
+    /// root). If the source has a repository, its objects stay out and `.worktreeinclude` applies.
+    pub async fn pack_for_worktree(&self, spec: &Spec, worktrees: &Path) -> Result<Code> {
+        spec.get_cancel().unless(self.pack_for(spec, Some(worktrees))).await
+    }
+
+    async fn pack_for(&self, spec: &Spec, worktrees: Option<&Path>) -> Result<Code> {
+        let base = Base::of(spec.get_source()).await?;
+        let Base { repo, commit, temporary } = &base;
+        let linked = worktrees.is_some() && temporary.is_none();
+        let config = Config::read(repo).await?;
+        let origin = if temporary.is_some() { Path::new("") } else { &repo.git_dir };
+        let key = (origin, commit, linked, config.has_filter("lfs"), config.travelling_files(repo));
+        let packing = Packing { history: self.history, lfs: !self.lfs_pointers, linked };
+        let pack = async || {
+            spec.report(Progress::Step("packing the code".into()));
+            Parcel::pack(repo, commit, packing).await.map(Arc::new)
+        };
+        let parcel = self.slot(digest(format!("{key:?}"), 16)).get_or_try_init(pack).await?.clone();
+        parcel.warnings.iter().for_each(|warning| spec.report(Progress::Warning(warning.clone())));
+
+        let mut rules: Vec<OsString> =
+            self.include.iter().map(|pattern| format!("--exclude={pattern}").into()).collect();
+        if worktrees.is_some() && repo.root().join(".worktreeinclude").is_file() {
+            rules.push("--exclude-from=.worktreeinclude".into());
+        }
+        let skip = repo.root().join(worktrees.unwrap_or(Path::new(".worktrees")));
+        let included = include::pack(&base, &rules, &skip).await?;
+        let missing_identity = if linked { config.missing_identity() } else { Vec::new() };
+        Ok(Code { base, parcel, included, packing, missing_identity, spec: spec.clone() })
+    }
+
+    fn slot(&self, key: String) -> Slot {
+        let mut cache = self.cache.lock().unwrap_or_else(PoisonError::into_inner);
+        let known = cache.iter().position(|(known, _)| *known == key).and_then(|index| cache.remove(index));
+        let (key, slot) = known.unwrap_or((key, Slot::default()));
+        cache.push_front((key, slot.clone()));
+        cache.truncate(CACHED);
+        slot
+    }
+}
+
+/// A source, packed and ready for one workspace.
+#[derive(Debug)]
+pub struct Code {
+    base: Base,
+    parcel: Arc<Parcel>,
+    included: Option<Payload>,
+    packing: Packing,
+    missing_identity: Vec<(&'static str, String)>,
+    spec: Spec,
+}
+
+impl Code {
+    /// The commit that the workspace starts from.
+    pub fn commit(&self) -> &ObjectId {
+        &self.base.commit
+    }
+
+    /// The repository whose objects the workspace is to share, if it was
+    /// [packed for a worktree](CodeIn::pack_for_worktree). [`Repo::add_worktree`] must then come
+    /// before [`install`](Self::install).
+    pub fn shared_repo(&self) -> Option<&Repo> {
+        self.packing.linked.then_some(&self.base.repo)
+    }
+
+    /// The git settings that commands in a worktree need, because the shared config has no identity.
+    pub fn missing_settings(&self) -> &[(&'static str, String)] {
+        &self.missing_identity
+    }
+
+    /// Makes the workspace's folders and checks the code out there. A tree that is in use already
+    /// is moved to this source, and keeps its ignored files.
+    pub async fn install(&self, launcher: &Launcher) -> Result<()> {
+        self.spec.report(Progress::Step("checking the code out".into()));
+        let script = git_script(include_str!("sh/code_in.sh"))
+            .flag("sf_linked", self.packing.linked)
+            .flag("sf_lfs_pointers", !self.packing.lfs);
+        if !launcher.set_up(&script.input(self.parcel.archive.clone()).repeatable()).await?.is_empty() {
+            let warning = "Git LFS files arrive as pointers, since git is set to use `git-lfs` and it is not on PATH";
+            self.spec.report(Progress::Warning(warning.into()));
+        }
+        if let Some(included) = &self.included {
+            let script = Script::new(include_str!("sh/include.sh")).flag("sf_linked", self.packing.linked);
+            launcher.run(&script.input(included.clone()).repeatable()).await?;
+        }
+        Ok(())
+    }
+}

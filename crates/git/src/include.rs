@@ -1,0 +1,81 @@
+//! Ignored files that the user wants in a workspace all the same. They are usually secrets.
+
+use std::collections::HashSet;
+use std::ffi::OsString;
+use std::io::{self, BufWriter};
+use std::path::{Path, PathBuf};
+
+use sandfan_core::{Context, Payload, Result};
+
+use crate::base::Base;
+use crate::command::{blocking, temporary_file};
+use crate::listing::{path_of, records};
+use crate::parcel::{Content, archive};
+
+/// Archives the ignored files that `rules`, options of `git ls-files`, select. `None` if there are none.
+pub(crate) async fn pack(base: &Base, rules: &[OsString], skip: &Path) -> Result<Option<Payload>> {
+    let Some(root) = base.repo.work_tree().filter(|_| !rules.is_empty()).map(Path::to_owned) else { return Ok(None) };
+    let mut matching = base.repo.git("ls-files -z --others --ignored").args(rules).args(["--", "."]);
+    if let Ok(inside) = skip.strip_prefix(&root) {
+        matching = matching.arg([":(exclude,literal)".as_ref(), inside.as_os_str()].into_iter().collect::<OsString>());
+    }
+    let matching = matching.run().await?;
+    // A leading `:` would be read as pathspec magic. Names that end in `/` are other repositories.
+    let files = records(&matching).filter(|path| !path.ends_with(b"/"));
+    let candidates: Vec<u8> = files.flat_map(|path| [b"./", path, b"\0"].concat()).collect();
+    let ignored = base.repo.git("check-ignore -z --stdin").input(candidates).optional().await?.unwrap_or_default();
+    if ignored.is_empty() {
+        return Ok(None);
+    }
+
+    // Nothing may replace a file or folder of the base, or be written through one of its symlinks.
+    let tracked = base.repo.git("ls-tree -r -z --name-only").arg(base.commit.as_str()).run().await?;
+    let tracked: HashSet<PathBuf> = records(&tracked).map(path_of).collect();
+    let folders: HashSet<&Path> = tracked.iter().flat_map(|path| path.ancestors().skip(1)).collect();
+    let paths: Vec<PathBuf> = records(&ignored)
+        .map(|path| path_of(path.strip_prefix(b"./").unwrap_or(path)))
+        .filter(|path| !folders.contains(path.as_path()) && !path.ancestors().any(|part| tracked.contains(part)))
+        .collect();
+
+    let bytes = || paths.iter().map(|path| path.as_os_str().as_encoded_bytes());
+    let list = bytes().flat_map(|path| [path, b"\0"].concat()).collect();
+    let exclude = bytes().flat_map(ignore_rule).collect();
+    let file = temporary_file()?;
+    let files = blocking(move || {
+        let mut tar = tar::Builder::new(BufWriter::new(file));
+        for path in paths {
+            append(&mut tar, &root, &path)
+                .map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", path.display())))?;
+        }
+        tar.into_inner()?.into_inner().map_err(io::Error::from)
+    });
+    let files = Content::Open(files.await.context(|| "cannot copy an included file")?);
+    let entries = [("list", Content::Bytes(list)), ("exclude", Content::Bytes(exclude)), ("files.tar", files)];
+    archive(entries.map(|(name, content)| (name.to_owned(), content)).into()).await.map(Some)
+}
+
+/// Keeps the mode and the time, but not the owner: root would restore it.
+fn append(tar: &mut tar::Builder<impl io::Write>, root: &Path, path: &Path) -> io::Result<()> {
+    let source = root.join(path);
+    let metadata = source.symlink_metadata()?;
+    let mut header = tar::Header::new_gnu();
+    header.set_metadata(&metadata);
+    header.set_uid(0);
+    header.set_gid(0);
+    header.set_mode(header.mode()? & 0o777);
+    if metadata.is_symlink() {
+        tar.append_link(&mut header, path, source.read_link()?)
+    } else {
+        tar.append_data(&mut header, path, io::Read::take(std::fs::File::open(source)?, metadata.len()))
+    }
+}
+
+/// A line for `info/exclude` that matches `path`, and next to nothing else.
+fn ignore_rule(path: &[u8]) -> Vec<u8> {
+    let escaped = path.iter().flat_map(|&byte| match byte {
+        b'\n' | b'\r' => vec![b'?'],
+        b'\\' | b'*' | b'?' | b'[' | b' ' => vec![b'\\', byte],
+        _ => vec![byte],
+    });
+    [b'/'].into_iter().chain(escaped).chain([b'\n']).collect()
+}

@@ -1,0 +1,25 @@
+//! Code in, work out.
+//!
+//! [`CodeIn`] packs a [`Source`](sandfan_core::Source) once and installs it in any number of
+//! workspaces, which need no git remote and get no credentials. [`fetch_diff`] captures what changed
+//! in one, and [`Repo::import`] checks the result before it enters the user's repository.
+//!
+//! The host needs git 2.31 or later, and 2.38 for [`Repo::merge`].
+
+mod base;
+mod branches;
+mod code_in;
+mod command;
+mod import;
+mod include;
+mod listing;
+mod parcel;
+mod repo;
+mod settings;
+mod work_out;
+mod worktrees;
+
+pub use code_in::{Code, CodeIn, History};
+pub use repo::Repo;
+pub use settings::FALLBACK_IDENTITY;
+pub use work_out::fetch_diff;

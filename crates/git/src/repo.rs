@@ -1,0 +1,137 @@
+use std::path::{Path, PathBuf};
+
+use sandfan_core::text::one_line;
+use sandfan_core::{Context, Error, ErrorKind, FileChange, ObjectId, Payload, Result};
+use sandfan_process::{Local, Shell};
+
+use crate::command::{Git, capture_script, parse_object};
+use crate::listing::{parse_changes, path_of};
+
+/// A git repository on the host. No method touches the user's files, index, stash, `HEAD` or config.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Repo {
+    pub(crate) git_dir: PathBuf,
+    pub(crate) common_dir: PathBuf,
+    pub(crate) work_tree: Option<PathBuf>,
+}
+
+impl Repo {
+    /// Finds the repository that holds `folder`, or fails with [`ErrorKind::NotFound`].
+    pub async fn discover(folder: impl AsRef<Path>) -> Result<Self> {
+        let folder = folder.as_ref();
+        let ask = |what| Git::new(folder, "rev-parse --path-format=absolute").args(what).outcome();
+        // Git prints both folders before it complains that a bare repository has no top level.
+        let all = ask(&["--git-dir", "--git-common-dir", "--show-toplevel"][..]).await?;
+        if all.stdout.starts_with(b"--path-format") {
+            return Err(Error::new(ErrorKind::Unsupported, "this git is too old: install git 2.31 or later"));
+        }
+        if all.stdout.is_empty() {
+            let complaint = one_line(&all.stderr, 600);
+            let message = match complaint.contains("not a git repository") {
+                true => format!("{} is not inside a git repository", folder.display()),
+                false => format!("cannot open a git repository at {}: {complaint}", folder.display()),
+            };
+            return Err(Error::new(ErrorKind::NotFound, message));
+        }
+        let mut paths: Vec<_> = all.stdout.split(|&byte| byte == b'\n').map(path_of).collect();
+        paths.pop();
+        if paths.len() > 2 + usize::from(all.code == Some(0)) {
+            // A name holds a newline, so each must be asked for alone.
+            paths.clear();
+            for what in [&["--git-dir"][..], &["--git-common-dir"], &["--show-toplevel"]] {
+                paths.extend(ask(what).await?.stdout.strip_suffix(b"\n").map(path_of));
+            }
+        }
+        let mut paths = paths.into_iter();
+        let (git_dir, common_dir) = paths.next().zip(paths.next()).ok_or_else(|| all.error())?;
+        Ok(Self { git_dir, common_dir, work_tree: paths.next() })
+    }
+
+    /// The top of the checkout, or `None` for a bare repository.
+    pub fn work_tree(&self) -> Option<&Path> {
+        self.work_tree.as_deref()
+    }
+
+    /// The git directory that all worktrees of the repository share.
+    pub fn common_dir(&self) -> &Path {
+        &self.common_dir
+    }
+
+    /// Where sandfan keeps its state about this repository, out of reach of `git clean`.
+    pub fn state_dir(&self) -> PathBuf {
+        self.common_dir.join("sandfan")
+    }
+
+    /// The top of the checkout, or else the git directory.
+    pub fn root(&self) -> &Path {
+        self.work_tree().unwrap_or(&self.git_dir)
+    }
+
+    pub(crate) fn git(&self, verb: &'static str) -> Git {
+        let git = Git::new(self.root(), verb).env("GIT_DIR", &self.git_dir);
+        match &self.work_tree {
+            Some(work_tree) => git.env("GIT_WORK_TREE", work_tree),
+            None => git,
+        }
+    }
+
+    /// The commit that `rev` names, or an [`ErrorKind::NotFound`] error.
+    pub async fn resolve(&self, rev: &str) -> Result<ObjectId> {
+        let verify = async |rev: String| {
+            let found = self.git("rev-parse -q --verify --end-of-options").arg(rev).outcome().await?;
+            Ok::<_, Error>(parse_object(&found.stdout).ok().filter(|_| found.code == Some(0)))
+        };
+        // A search such as `:/fix` would take a suffix as part of its text.
+        let object = if rev.contains(":/") { verify(rev.into()).await?.map(|id| id.to_string()) } else { None };
+        if !rev.contains('\0')
+            && let Some(commit) = verify(format!("{}^{{commit}}", object.as_deref().unwrap_or(rev))).await?
+        {
+            return Ok(commit);
+        }
+        let root = self.root().display();
+        let message = match rev {
+            "HEAD" => format!("the repository at {root} has no commit on its current branch yet: make one first"),
+            _ => format!("{:?} is not a commit in the repository at {root}", one_line(rev, 100)),
+        };
+        Err(Error::new(ErrorKind::NotFound, message))
+    }
+
+    /// Whether the checkout has staged, unstaged or untracked changes.
+    pub async fn is_dirty(&self) -> Result<bool> {
+        if self.work_tree.is_none() {
+            return Ok(false);
+        }
+        Ok(!self.git("status --porcelain --untracked-files=normal --no-renames").run().await?.is_empty())
+    }
+
+    /// Makes a commit on top of `HEAD` that holds the checkout as it is now, or returns `HEAD` if
+    /// nothing differs. No ref points at the commit, so [`pin`](Self::pin) it to keep it.
+    pub async fn commit_checkout(&self) -> Result<ObjectId> {
+        self.capture("Uncommitted changes in the checkout").await
+    }
+
+    pub(crate) async fn capture(&self, message: &str) -> Result<ObjectId> {
+        let bare = || Error::invalid(format!("{} is a bare repository: it has no checkout", self.git_dir.display()));
+        let scratch = tempfile::tempdir().context(|| "cannot make a temporary folder (see TMPDIR)")?;
+        let script = capture_script(message, include_str!("sh/snapshot.sh"))
+            .var("sf_git_dir", &self.git_dir)
+            .var("sf_work", self.work_tree().ok_or_else(bare)?)
+            .var("sf_tmp", std::path::absolute(scratch.path()).context(|| "cannot find the current folder")?);
+        parse_object(&Shell::new(Local::default()).run(&script).await?)
+    }
+
+    fn diff(&self, format: &[&str], from: &ObjectId, to: &ObjectId) -> Git {
+        let git = self.git("diff-tree -r --no-renames --no-ext-diff --no-textconv --ignore-submodules=none");
+        git.args(format).args([from.as_str(), to.as_str()])
+    }
+
+    /// The files that differ between two commits.
+    pub async fn changes(&self, from: &ObjectId, to: &ObjectId) -> Result<Vec<FileChange>> {
+        parse_changes(&self.diff(&["-z", "--raw", "--numstat"], from, to).run().await?)
+    }
+
+    /// The difference between two commits, as a patch that `git apply` accepts.
+    pub async fn patch(&self, from: &ObjectId, to: &ObjectId) -> Result<Payload> {
+        Payload::from_file(self.diff(&["-p", "--binary", "--full-index"], from, to).spooled().await?)
+    }
+}

@@ -1,0 +1,85 @@
+use std::collections::{BTreeSet, HashSet};
+
+use bytes::Bytes;
+use futures::TryStreamExt;
+use sandfan_core::{Context, Diff, DiffOptions, LeftBehind, LeftBehindReason, ObjectId, Payload, Result};
+use sandfan_process::Launcher;
+
+use crate::command::capture_script;
+use crate::listing::{corrupt, parse_changes, records, safe_path, split_once};
+
+/// The most that a list of names may hold: about two million paths.
+const MAX_LISTING: u64 = 256 * 1024 * 1024;
+
+/// [`Workspace::fetch_diff_with`](sandfan_core::Workspace::fetch_diff_with), for a workspace whose
+/// code came from [`Code::install`](crate::Code::install).
+pub async fn fetch_diff(launcher: &Launcher, options: &DiffOptions) -> Result<Diff> {
+    let max_size = options.max_file_size.map(|bytes| bytes.min(i64::MAX as u64 / 2).to_string());
+    let script = capture_script(&options.message, include_str!("sh/work_out.sh"))
+        .var("sf_max_size", max_size.unwrap_or_default())
+        .flag("sf_want_patch", options.patch)
+        .flag("sf_set_aside", options.set_aside)
+        .repeatable();
+    let fetch =
+        async { assemble(launcher, split(launcher.collect(&script, options.max_transfer).await?).await?).await };
+    fetch.await.map_err(launcher.blame("fetch_diff"))
+}
+
+/// Takes the answer apart into the files that its header lists.
+async fn split(mut answer: Payload) -> Result<Vec<Payload>> {
+    let malformed = || corrupt("a malformed diff");
+    let (mut header, mut chunks) = (Vec::new(), answer.chunks());
+    let end = loop {
+        let searched = header.len().saturating_sub(1);
+        header.extend(chunks.try_next().await.context(|| "cannot read a temporary file")?.ok_or_else(malformed)?);
+        match header[searched..].windows(2).position(|pair| pair == b"\n\n") {
+            Some(end) => break searched + end,
+            None if header.len() as u64 > MAX_LISTING => return Err(malformed()),
+            None => {}
+        }
+    };
+    answer.split_to(end as u64 + 2);
+    let header = String::from_utf8_lossy(&header[..end]);
+    // The last line is the total.
+    let (sizes, _) = header.rsplit_once('\n').ok_or_else(malformed)?;
+    let part = |line: &str| answer.split_to(line.split_whitespace().next()?.parse().ok()?);
+    let parts: Option<Vec<_>> = sizes.lines().map(part).collect();
+    parts.filter(|_| answer.is_empty()).ok_or_else(malformed)
+}
+
+async fn listing(part: &Payload) -> Result<Bytes> {
+    if part.len() > MAX_LISTING { Err(corrupt("an oversized list of files")) } else { part.bytes().await }
+}
+
+async fn assemble(launcher: &Launcher, parts: Vec<Payload>) -> Result<Diff> {
+    let [ids, large, rescued, files, patch, pack, touched, included, lfs_objects @ ..] = &parts[..] else {
+        return Err(corrupt("an incomplete diff"));
+    };
+    let ids: Result<Vec<ObjectId>> =
+        String::from_utf8_lossy(&listing(ids).await?).split_whitespace().map(str::parse).collect();
+    let Ok(Ok([base, commit, tree])) = ids.map(<[_; 3]>::try_from) else {
+        return Err(corrupt("malformed commit ids"));
+    };
+    let mut diff = Diff::new(base, commit, tree);
+    diff.files = parse_changes(&listing(files).await?)?;
+    (diff.patch, diff.pack, diff.lfs_objects) = (patch.clone(), pack.clone(), lfs_objects.to_vec());
+
+    let (included, touched) = (listing(included).await?, listing(touched).await?);
+    let included: HashSet<_> = records(&included).collect();
+    let secrets: BTreeSet<_> = records(&touched).filter(|path| included.contains(path)).collect();
+    diff.committed_secrets = secrets.into_iter().map(safe_path).collect::<Result<_>>()?;
+
+    let layout = launcher.layout();
+    for path in records(&listing(large).await?).collect::<BTreeSet<_>>() {
+        let path = safe_path(path)?;
+        diff.left_behind.push(LeftBehind::new(path.clone(), LeftBehindReason::TooLarge, layout.work().join(path)));
+    }
+    for record in records(&listing(rescued).await?) {
+        let named =
+            split_once(record, b' ').and_then(|(name, path)| Some((str::from_utf8(name).ok()?.parse().ok()?, path)));
+        let (name, path): (ObjectId, _) = named.ok_or_else(|| corrupt("a malformed list of submodules"))?;
+        let rescue = layout.run().join(format!("submodule-{name}.patch"));
+        diff.left_behind.push(LeftBehind::new(safe_path(path)?, LeftBehindReason::Submodule, rescue));
+    }
+    Ok(diff)
+}
