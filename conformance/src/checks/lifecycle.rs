@@ -1,0 +1,141 @@
+use std::time::{Duration, SystemTime};
+
+use sandfan_core::{Cancel, Command, DiffOptions, ErrorKind, Labels, Provider, Source, Workspace, WorkspaceStatus};
+
+use super::Outcome;
+use super::helpers::{eventually, is_listed, kind, sh};
+use crate::context::Cx;
+
+checks![
+    provider_accepts_its_credentials,
+    create_keeps_the_callers_id_and_labels,
+    creating_one_id_twice_gives_one_workspace,
+    two_workspaces_may_have_one_name,
+    dropping_the_handle_ends_nothing,
+    an_unknown_id_is_not_found_and_needs_no_removing,
+    destroy_removes_the_workspace_and_can_be_repeated,
+    a_removed_workspace_is_lost_to_its_handles,
+    a_failed_create_leaves_nothing,
+    a_cancelled_create_leaves_nothing,
+    an_unsafe_label_is_refused,
+    keep_alive_accepts_a_near_time,
+    errors_name_the_provider,
+];
+
+async fn provider_accepts_its_credentials(cx: Cx) -> Outcome {
+    Ok(cx.provider().check().await?)
+}
+
+async fn create_keeps_the_callers_id_and_labels(cx: Cx) -> Outcome {
+    let spec = cx.standard_spec().await?.name("Fix-1.0");
+    let workspace = cx.create(&spec).await?;
+    ensure_eq!(workspace.id(), spec.get_id());
+    eventually("the workspace is listed", || is_listed(&cx, spec.get_id())).await?;
+    let listed = cx.provider().list().await?.into_iter().find(|info| info.id == *spec.get_id());
+    let labels = Labels::new(Some("conformance".into()), Some("Fix-1.0".into()));
+    let expected = (labels, workspace.files().root().to_owned(), WorkspaceStatus::Ready);
+    ensure_eq!(listed.map(|info| (info.labels, info.path, info.status)), Some(expected));
+    Ok(())
+}
+
+async fn creating_one_id_twice_gives_one_workspace(cx: Cx) -> Outcome {
+    let spec = cx.standard_spec().await?;
+    let (first, second) = tokio::try_join!(cx.create(&spec), cx.create(&spec))?;
+    sh(&first, "echo kept >work.txt").await?;
+    let third = cx.create(&spec).await?;
+    ensure_eq!(sh(&second, "cat work.txt").await?, "kept");
+    ensure_eq!(sh(&third, "cat work.txt").await?, "kept");
+    Ok(())
+}
+
+async fn two_workspaces_may_have_one_name(cx: Cx) -> Outcome {
+    let first = cx.create(&cx.standard_spec().await?.name("same")).await?;
+    let second = cx.create(&cx.standard_spec().await?.name("same")).await?;
+    sh(&first, "echo first >work.txt").await?;
+    sh(&second, "! test -e work.txt && echo second >work.txt").await?;
+    first.destroy().await?;
+    ensure_eq!(sh(&second, "cat work.txt").await?, "second");
+    Ok(())
+}
+
+async fn dropping_the_handle_ends_nothing(cx: Cx) -> Outcome {
+    let workspace = cx.fresh().await?;
+    let id = workspace.id().clone();
+    sh(&workspace, "echo kept >work.txt").await?;
+    drop(workspace);
+    let again = cx.provider().attach(&id).await?;
+    ensure_eq!(sh(&again, "cat work.txt").await?, "kept");
+    ensure_eq!(again.fetch_diff().await?.files.len(), 1);
+    Ok(())
+}
+
+async fn an_unknown_id_is_not_found_and_needs_no_removing(cx: Cx) -> Outcome {
+    let spec = cx.spec(Source::Empty);
+    ensure_eq!(kind(cx.provider().attach(spec.get_id()).await), Some(ErrorKind::NotFound));
+    Ok(cx.provider().remove(spec.get_id()).await?)
+}
+
+async fn destroy_removes_the_workspace_and_can_be_repeated(cx: Cx) -> Outcome {
+    let workspace = cx.fresh().await?;
+    sh(&workspace, "mkdir -p locked/in && echo x >locked/in/file && chmod 500 locked/in locked").await?;
+    tokio::try_join!(workspace.destroy(), workspace.destroy())?;
+    workspace.destroy().await?;
+    ensure_eq!(kind(cx.provider().attach(workspace.id()).await), Some(ErrorKind::NotFound));
+    eventually("the workspace leaves the list", || async { Ok(!is_listed(&cx, workspace.id()).await?) }).await
+}
+
+async fn a_removed_workspace_is_lost_to_its_handles(cx: Cx) -> Outcome {
+    let workspace = cx.fresh().await?;
+    cx.provider().remove(workspace.id()).await?;
+    let (lost, command) = (Some(ErrorKind::WorkspaceLost), Command::new("true"));
+    ensure_eq!(kind(workspace.exec(&command).await), lost);
+    ensure_eq!(kind(workspace.fetch_diff_with(&DiffOptions::default()).await), lost);
+    ensure_eq!(kind(workspace.files().read("notes.txt").await), lost);
+    ensure_eq!(kind(workspace.jobs().start(&"late".parse()?, &command).await), lost);
+    Ok(())
+}
+
+async fn a_failed_create_leaves_nothing(cx: Cx) -> Outcome {
+    let spec = cx.spec(Source::commit(cx.standard_repo().await?.path(), "--no-such-revision"));
+    ensure_eq!(kind(cx.create(&spec).await), Some(ErrorKind::NotFound));
+    ensure!(!is_listed(&cx, spec.get_id()).await?, "the workspace is listed");
+    Ok(())
+}
+
+async fn a_cancelled_create_leaves_nothing(cx: Cx) -> Outcome {
+    let cancel = Cancel::new();
+    let on_news = cancel.clone();
+    // The step that matters most is the last one, when there is the most to undo.
+    let spec = cx.standard_spec().await?.cancel_with(cancel).on_progress(move |news| {
+        if format!("{news:?}").contains("checking") {
+            on_news.cancel();
+        }
+    });
+    match cx.provider().create(&spec).await {
+        Ok(workspace) => ensure_eq!(sh(&workspace, "cat version").await?, "third"),
+        Err(error) => {
+            ensure_eq!(error.kind(), ErrorKind::Cancelled);
+            eventually("nothing is listed", || async { Ok(!is_listed(&cx, spec.get_id()).await?) }).await?;
+        }
+    }
+    Ok(())
+}
+
+async fn an_unsafe_label_is_refused(cx: Cx) -> Outcome {
+    let spec = cx.standard_spec().await?.name("../escape");
+    ensure_eq!(kind(cx.create(&spec).await), Some(ErrorKind::InvalidInput));
+    Ok(())
+}
+
+async fn keep_alive_accepts_a_near_time(cx: Cx) -> Outcome {
+    let workspace = cx.shared().await?;
+    workspace.keep_alive(SystemTime::now() + Duration::from_secs(600)).await?;
+    ensure_eq!(sh(&workspace, "echo alive").await?, "alive");
+    Ok(())
+}
+
+async fn errors_name_the_provider(cx: Cx) -> Outcome {
+    let error = cx.shared().await?.exec(&Command::new("sandfan-no-such-program")).await.err();
+    ensure_eq!(error.and_then(|error| error.provider()), Some(cx.provider().kind()));
+    Ok(())
+}

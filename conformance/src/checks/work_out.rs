@@ -1,0 +1,266 @@
+use sandfan_core::{AnyWorkspace, ChangeKind, Diff, DiffOptions, ErrorKind, FileChange, LeftBehindReason, Workspace};
+
+use super::Outcome;
+use super::helpers::{deliver, kind, paths, sh};
+use crate::context::Cx;
+
+checks![
+    no_change_gives_an_empty_diff,
+    files_have_a_status_and_counts,
+    staged_unstaged_and_untracked_changes_all_arrive,
+    binary_files_and_line_endings_are_exact,
+    modes_and_symlinks_arrive,
+    renames_and_files_that_become_folders_arrive,
+    odd_names_arrive,
+    ignored_files_stay_out_unless_tracked_or_forced,
+    a_same_size_edit_straight_after_add_is_seen,
+    index_flags_hide_no_edit,
+    nested_repositories_arrive_as_files,
+    commits_and_merges_keep_their_ids,
+    fetching_again_works_after_commits_an_amend_and_a_gc,
+    work_on_an_orphan_branch_descends_from_the_base,
+    a_half_done_merge_is_saved,
+    fetching_disturbs_neither_index_nor_head_and_needs_no_lock,
+    saving_needs_no_identity_hook_or_signing_key,
+    deleting_dot_git_loses_no_work,
+    a_large_change_arrives,
+    the_options_set_the_message_the_patch_and_the_limit,
+    new_files_past_the_size_limit_are_left_behind_by_name,
+    by_products_stay_out_until_they_are_changed,
+];
+
+/// Makes `edits` in a workspace and `plain` in a clone on the host. The diff must hold the tree that
+/// plain git finds there.
+async fn compare(cx: &Cx, edits: &'static str, plain: &'static str) -> Outcome<(AnyWorkspace, Diff)> {
+    let (repo, workspace) = (cx.standard_repo().await?, cx.fresh().await?);
+    sh(&workspace, edits).await?;
+    let diff = workspace.fetch_diff().await?;
+    let expected = repo.cloned(plain).await?.sh("git add -A && git write-tree").await?;
+    ensure!(diff.tree.as_str() == expected, "plain git gives another tree; the diff lists {:?}", paths(&diff));
+    deliver(repo, &diff).await?;
+    Ok((workspace, diff))
+}
+
+async fn same_tree(cx: &Cx, edits: &'static str) -> Outcome {
+    compare(cx, edits, edits).await.map(drop)
+}
+
+/// Checks that the workspace's `HEAD` arrives with its id, below the diff's commit.
+async fn head_arrives(cx: &Cx, workspace: &AnyWorkspace, diff: &Diff) -> Outcome {
+    let head = sh(workspace, "git rev-parse HEAD").await?;
+    let clone = deliver(cx.standard_repo().await?, diff).await?;
+    ensure!(
+        clone.sh_with(r#"git rev-list "$1""#, &diff.commit).await?.contains(&head),
+        "the agent's commit is missing"
+    );
+    Ok(())
+}
+
+async fn no_change_gives_an_empty_diff(cx: Cx) -> Outcome {
+    let (_, diff) = compare(&cx, "touch notes.txt; mkdir empty; echo x >a.ignored; mkfifo pipe", "").await?;
+    ensure!(diff.is_empty() && diff.files.is_empty() && diff.patch.is_empty(), "the diff lists {:?}", paths(&diff));
+    Ok(())
+}
+
+async fn files_have_a_status_and_counts(cx: Cx) -> Outcome {
+    let edits = r"printf 'one\n2\nthree\nfour\n' >notes.txt; rm version; echo new >new.txt; printf '\000' >>data.bin
+        rm link; echo file >link";
+    let (_, diff) = compare(&cx, edits, edits).await?;
+    let expected = [
+        ("data.bin", ChangeKind::Modified, None),
+        ("link", ChangeKind::TypeChanged, Some((1, 1))),
+        ("new.txt", ChangeKind::Added, Some((1, 0))),
+        ("notes.txt", ChangeKind::Modified, Some((2, 1))),
+        ("version", ChangeKind::Deleted, Some((0, 1))),
+    ];
+    ensure_eq!(diff.files, expected.map(|(path, kind, lines)| FileChange::new(path.into(), kind, lines)));
+    Ok(())
+}
+
+async fn staged_unstaged_and_untracked_changes_all_arrive(cx: Cx) -> Outcome {
+    same_tree(
+        &cx,
+        "echo staged >>notes.txt; git add notes.txt; echo unstaged >>notes.txt; git rm -q version
+        mkdir -p a/b; echo untracked >a/b/c; echo intended >i; git add -N i; : >empty",
+    )
+    .await
+}
+
+async fn binary_files_and_line_endings_are_exact(cx: Cx) -> Outcome {
+    same_tree(&cx, r"printf 'x\000\377y' >new.bin; printf 'a\r\nB\r\n' >crlf.txt; printf 'no newline  ' >notes.txt")
+        .await
+}
+
+async fn modes_and_symlinks_arrive(cx: Cx) -> Outcome {
+    same_tree(
+        &cx,
+        "chmod -x tool.sh; chmod +x notes.txt; echo x >new.sh; chmod 700 new.sh; rm link
+        ln -s /etc/passwd link; ln -s nowhere dangling; ln -s src folder-link",
+    )
+    .await
+}
+
+async fn renames_and_files_that_become_folders_arrive(cx: Cx) -> Outcome {
+    same_tree(&cx, "git mv notes.txt moved.txt; rm version; mkdir version; echo x >version/in; rm -r src; echo y >src")
+        .await
+}
+
+async fn odd_names_arrive(cx: Cx) -> Outcome {
+    same_tree(
+        &cx,
+        r#"for name in é 'a b' -rf ':(top)x' '*' 'q"uote' 'back\slash' "$(printf 'new\nline')" "$(printf 'tab\tx')"; do
+          echo x >"./$name"
+        done
+        # Some file systems refuse a name that is not UTF-8.
+        (echo x >"$(printf 'latin\351')") 2>/dev/null || :"#,
+    )
+    .await
+}
+
+async fn ignored_files_stay_out_unless_tracked_or_forced(cx: Cx) -> Outcome {
+    same_tree(
+        &cx,
+        "echo x >a.ignored; mkdir build; echo x >build/out; echo more >>tracked.ignored
+        echo x >forced.ignored; git add -f forced.ignored",
+    )
+    .await
+}
+
+async fn a_same_size_edit_straight_after_add_is_seen(cx: Cx) -> Outcome {
+    same_tree(&cx, "echo aaaa >fast; git add fast; echo bbbb >fast; sleep 1").await
+}
+
+async fn index_flags_hide_no_edit(cx: Cx) -> Outcome {
+    let edits = "git update-index --assume-unchanged notes.txt; git update-index --skip-worktree version
+        echo a >notes.txt; echo b >version";
+    compare(&cx, edits, "echo a >notes.txt; echo b >version").await.map(drop)
+}
+
+async fn nested_repositories_arrive_as_files(cx: Cx) -> Outcome {
+    let edits = "for d in bare done done/deeper added é; do mkdir $d; echo $d >$d/file; git init -q $d; done
+        for d in done/deeper added; do git -C $d add file; git -C $d -c user.name=n -c user.email=e@x commit -qm x; done
+        git add added 2>/dev/null";
+    compare(&cx, edits, "for d in bare done done/deeper added é; do mkdir $d; echo $d >$d/file; done").await.map(drop)
+}
+
+async fn commits_and_merges_keep_their_ids(cx: Cx) -> Outcome {
+    let edits = "base=$(git rev-parse HEAD); echo a >a; git add a; git commit -qm a; side=$(git rev-parse HEAD)
+        git checkout -q --detach $base; echo b >b; git add b; git commit -qm b; git merge -q --no-edit $side";
+    let (workspace, diff) = compare(&cx, edits, edits).await?;
+    ensure_eq!(diff.commit.as_str(), sh(&workspace, "git rev-parse HEAD").await?);
+    Ok(())
+}
+
+async fn fetching_again_works_after_commits_an_amend_and_a_gc(cx: Cx) -> Outcome {
+    let repo = cx.repo("").await?;
+    let workspace = cx.start(repo.head()).await?;
+    let amend_base = "git reset -q --soft HEAD~2; git commit -q --amend -m rewritten; git reflog expire --expire=now HEAD; git gc -q --prune=now";
+    for step in [
+        "echo a >a; git add a; git commit -qm a",
+        "echo b >b; git add b; git commit -qm b",
+        "git commit -q --amend -m c",
+        amend_base,
+    ] {
+        sh(&workspace, step).await?;
+        let diff = workspace.fetch_diff().await?;
+        let history = deliver(&repo, &diff).await?.sh_with(r#"git rev-list "$1""#, &diff.commit).await?;
+        ensure!(history.contains(&sh(&workspace, "git rev-parse HEAD").await?), "HEAD is missing after `{step}`");
+        ensure!(diff.pack.len() < 2000, "a pack of {} bytes came back after `{step}`", diff.pack.len());
+    }
+    Ok(())
+}
+
+async fn work_on_an_orphan_branch_descends_from_the_base(cx: Cx) -> Outcome {
+    let edits =
+        "git checkout -q --orphan orphan-$$; echo x >x; git add x; git commit -qm orphan; git checkout -q --detach
+        git branch -q -D orphan-$$; echo y >y";
+    let (workspace, diff) = compare(&cx, edits, edits).await?;
+    head_arrives(&cx, &workspace, &diff).await
+}
+
+async fn a_half_done_merge_is_saved(cx: Cx) -> Outcome {
+    let edits = "base=$(git rev-parse HEAD); echo ours >version; git commit -qam ours; side=$(git rev-parse HEAD)
+        git checkout -q --detach $base; echo theirs >version; git commit -qam theirs
+        git merge $side >/dev/null 2>&1 || :; grep -q '<<<<' version; echo unfinished >version";
+    let (workspace, diff) = compare(&cx, edits, edits).await?;
+    head_arrives(&cx, &workspace, &diff).await
+}
+
+async fn fetching_disturbs_neither_index_nor_head_and_needs_no_lock(cx: Cx) -> Outcome {
+    let workspace = cx.fresh().await?;
+    sh(
+        &workspace,
+        r#"echo a >a; git add a; echo b >b; echo c >>notes.txt; : >"$(git rev-parse --git-path index.lock)""#,
+    )
+    .await?;
+    let state =
+        r#"cksum <"$(git rev-parse --git-path index)"; git rev-parse HEAD; git --no-optional-locks status --porcelain"#;
+    let before = sh(&workspace, state).await?;
+    ensure_eq!(paths(&workspace.fetch_diff().await?), ["a", "b", "notes.txt"]);
+    ensure_eq!(sh(&workspace, state).await?, before);
+    Ok(())
+}
+
+async fn saving_needs_no_identity_hook_or_signing_key(cx: Cx) -> Outcome {
+    let workspace = cx.start(cx.repo("").await?.head()).await?;
+    let sabotage = r#"mkdir build; printf '#!/bin/sh\necho hook >>notes.txt; exit 1\n' >build/pre-commit; chmod +x build/*
+        git config core.hooksPath build; git config user.name ''; git config user.email ''
+        git config commit.gpgSign true; git config gpg.program false; echo edit >version"#;
+    sh(&workspace, sabotage).await?;
+    ensure_eq!(paths(&workspace.fetch_diff().await?), ["version"]);
+    Ok(())
+}
+
+async fn deleting_dot_git_loses_no_work(cx: Cx) -> Outcome {
+    compare(&cx, "echo a >a; git add a; git commit -qm a; echo b >b; rm -rf .git", "echo a >a; echo b >b")
+        .await
+        .map(drop)
+}
+
+async fn a_large_change_arrives(cx: Cx) -> Outcome {
+    let edits = "mkdir many; n=0; while [ $((n += 1)) -le 1500 ]; do echo $n >many/$n; done
+        for n in 1 2 3 4 5 6 7 8; do cat many/* many/* many/* many/* many/* many/* many/* many/*; done >big
+        cat big big big big big big big big >bigger";
+    same_tree(&cx, edits).await
+}
+
+async fn the_options_set_the_message_the_patch_and_the_limit(cx: Cx) -> Outcome {
+    let workspace = cx.fresh().await?;
+    sh(&workspace, "head -c 100000 /dev/urandom >noise").await?;
+    let message = "-m 'it' $(stays)\n\n# text";
+    let diff = workspace.fetch_diff_with(&DiffOptions::default().message(message)).await?;
+    let clone = deliver(cx.standard_repo().await?, &diff).await?;
+    ensure_eq!(clone.sh_with(r#"git log -1 --format=%B "$1""#, &diff.commit).await?, message);
+    ensure_eq!(workspace.fetch_diff_with(&DiffOptions::default().without_patch()).await?.patch.len(), 0);
+    ensure_eq!(
+        kind(workspace.fetch_diff_with(&DiffOptions::default().max_transfer(50_000)).await),
+        Some(ErrorKind::TooLarge)
+    );
+    Ok(())
+}
+
+async fn new_files_past_the_size_limit_are_left_behind_by_name(cx: Cx) -> Outcome {
+    let workspace = cx.fresh().await?;
+    let edits = "big() { head -c $1 /dev/zero >\"./$2\"; }; big 1001 committed; git add committed; git commit -qm big
+        big 1001 staged; git add staged; big 1001 '-new file'; big 1000 fits; big 1001 notes.txt";
+    sh(&workspace, edits).await?;
+    let diff = workspace.fetch_diff_with(&DiffOptions::default().max_file_size(1000)).await?;
+    ensure_eq!(paths(&diff), ["committed", "fits", "notes.txt"]);
+    let left: Vec<_> = diff.left_behind.iter().map(|left| (left.path.to_str(), left.reason)).collect();
+    ensure_eq!(left, ["-new file", "staged"].map(|path| (Some(path), LeftBehindReason::TooLarge)));
+    ensure_eq!(workspace.files().read(&diff.left_behind[0].rescue).await?.len(), 1001);
+    Ok(())
+}
+
+async fn by_products_stay_out_until_they_are_changed(cx: Cx) -> Outcome {
+    let workspace = cx.fresh().await?;
+    sh(&workspace, "echo x >'lock é'; echo x >generated; echo x >>notes.txt; rm crlf.txt").await?;
+    ensure!(
+        workspace.fetch_diff_with(&DiffOptions::default().set_aside()).await?.is_empty(),
+        "by-products are in the diff"
+    );
+    sh(&workspace, "echo edited >>generated; echo work >work").await?;
+    ensure_eq!(paths(&workspace.fetch_diff().await?), ["generated", "work"]);
+    ensure_eq!(sh(&workspace, "cat lock*").await?, "x");
+    Ok(())
+}

@@ -1,0 +1,26 @@
+//! The reference provider passes the whole suite.
+
+use sandfan_conformance::reference::ReferenceProvider;
+use sandfan_conformance::{CheckStatus, Suite};
+use sandfan_core::{Cancel, Provider};
+
+#[tokio::test(flavor = "multi_thread")]
+async fn passes_the_suite() {
+    let root = tempfile::tempdir().unwrap();
+    let suite = Suite::new(ReferenceProvider::new(root.path())).parallel(8);
+    let report =
+        suite.filter(std::env::var("SANDFAN_CHECKS").unwrap_or_default()).run(|check| println!("{check}")).await;
+    assert!(report.passed() && report.count(CheckStatus::Skipped) == 0, "{report}");
+    assert_eq!(root.path().read_dir().unwrap().count(), 0);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_interrupted_run_removes_what_it_made() {
+    let root = tempfile::tempdir().unwrap();
+    let (provider, cancel) = (ReferenceProvider::new(root.path()), Cancel::new());
+    let suite = Suite::new(provider.clone()).parallel(16).cancel_with(cancel.clone());
+    let report = suite.run(|check| _ = check.name.contains("twice").then(|| cancel.cancel())).await;
+    assert!(report.count(CheckStatus::Skipped) > 50, "{report}");
+    assert_eq!(provider.list().await.unwrap(), []);
+    assert_eq!(root.path().read_dir().unwrap().count(), 0);
+}

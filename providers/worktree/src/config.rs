@@ -1,0 +1,23 @@
+use std::path::PathBuf;
+
+use serde::Deserialize;
+
+/// The settings of a [`WorktreeProvider`](crate::WorktreeProvider).
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct WorktreeConfig {
+    /// The folder that holds the worktrees: absolute, or relative to the repository's root.
+    /// `.worktrees` by default.
+    pub dir: PathBuf,
+    /// Whether Git LFS files get their content, where this machine has it. On by default.
+    pub lfs: bool,
+    /// `.gitignore` patterns of ignored files to copy in, besides those in `.worktreeinclude`.
+    pub include: Vec<String>,
+}
+
+impl Default for WorktreeConfig {
+    fn default() -> Self {
+        Self { dir: ".worktrees".into(), lfs: true, include: Vec::new() }
+    }
+}

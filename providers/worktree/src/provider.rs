@@ -1,0 +1,196 @@
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use sandfan_core::{
+    AnyWorkspace, Capabilities, Capability, Context, Error, ErrorKind, Provider, Result, Spec, Workspace, WorkspaceId,
+    WorkspaceInfo, WorkspaceStatus, async_trait,
+};
+use sandfan_git::{Code, CodeIn, Repo};
+use sandfan_process::{IdLocks, Launcher, Layout, Local, Shell};
+use tokio::sync::OnceCell;
+
+use crate::record::{Record, ready_flag};
+use crate::trees::NameClaim;
+use crate::{KIND, WorktreeConfig, WorktreeWorkspace, trees};
+
+/// Makes git worktrees on this machine. Clones share the provider.
+#[derive(Clone, Debug)]
+pub struct WorktreeProvider(Arc<Shared>);
+
+#[derive(Debug)]
+struct Shared {
+    project: PathBuf,
+    dir: PathBuf,
+    code_in: CodeIn,
+    records: OnceCell<PathBuf>,
+    turns: IdLocks,
+}
+
+/// The user's own state folder, for what belongs to no repository.
+fn user_state() -> Result<PathBuf> {
+    let xdg = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|folder| folder.is_absolute());
+    let folder = xdg.or_else(|| Some(std::env::home_dir()?.join(".local/state")).filter(|folder| folder.is_absolute()));
+    Ok(folder.ok_or_else(|| Error::other("there is no home folder: set HOME or XDG_STATE_HOME"))?.join("sandfan"))
+}
+
+impl WorktreeProvider {
+    /// Makes a provider that keeps its list of workspaces in the repository that holds the folder
+    /// `project`, or in the user's state folder if there is none. A workspace may start from any source.
+    pub fn new(project: impl Into<PathBuf>, config: WorktreeConfig) -> Self {
+        let code_in = CodeIn::new().lfs(config.lfs).include(config.include);
+        let (records, turns) = Default::default();
+        Self(Arc::new(Shared { project: project.into(), dir: config.dir, code_in, records, turns }))
+    }
+
+    async fn records(&self) -> Result<&PathBuf> {
+        let find = async || match Repo::discover(&self.0.project).await {
+            Ok(repo) => Ok(repo.state_dir().join("worktrees")),
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(user_state()?.join("worktrees")),
+            Err(error) => Err(error),
+        };
+        self.0.records.get_or_try_init(find).await
+    }
+
+    async fn state(&self, id: &WorkspaceId) -> Result<PathBuf> {
+        Ok(self.records().await?.join(id.as_str()))
+    }
+
+    pub(crate) async fn make(&self, spec: &Spec) -> Result<Launcher> {
+        self.validate(spec)?;
+        let id = spec.get_id();
+        let _turn = self.0.turns.lock(id).await;
+        let state = self.state(id).await?;
+        match Record::read(&state)? {
+            Some(record) if ready_flag(&state).exists() => return launcher(id, &record, &state),
+            Some(_) => self.clear(id).await?,
+            None => {}
+        }
+        let code = self.0.code_in.pack_for_worktree(spec, &self.0.dir).await?;
+        let record = self.reserve(spec, &code)?;
+        record.write(&state).inspect_err(|_| drop(trees::remove(record.work.path())))?;
+        let fill = async {
+            let launcher = launcher(id, &record, &state)?;
+            if let Some(repo) = code.shared_repo() {
+                repo.add_worktree(launcher.layout(), code.commit()).await?;
+            }
+            spec.get_cancel().unless(code.install(&launcher)).await?;
+            fs::write(ready_flag(&state), "").context(|| format!("cannot write to {}", state.display()))?;
+            Ok(launcher)
+        };
+        match fill.await {
+            Ok(launcher) => Ok(launcher),
+            Err(error) => self.clear(id).await.and(Err(error)),
+        }
+    }
+
+    /// Makes the empty folder `AGENT-NAME`, with the id added if another workspace has that name.
+    fn reserve(&self, spec: &Spec, code: &Code) -> Result<Record> {
+        let (id, labels) = (spec.get_id(), spec.get_labels());
+        let repository = code.shared_repo().map(Repo::common_dir);
+        let parent = match code.shared_repo() {
+            Some(repo) => repo.root().join(&self.0.dir),
+            None if self.0.dir.is_absolute() => self.0.dir.clone(),
+            None => user_state()?.join("trees"),
+        };
+        let named: Vec<_> = [labels.agent.as_deref(), labels.name.as_deref()].into_iter().flatten().collect();
+        let short = repository.filter(|_| labels.name.is_some()).and_then(|repository| {
+            let claim = NameClaim::new(repository, named.join("-").as_ref(), id);
+            claim.take().then(|| trees::make(&parent.join(named.join("-"))).inspect_err(|_| claim.release()).ok())?
+        });
+        let long = || trees::make(&parent.join([&named[..], &[id.as_str()]].concat().join("-")));
+        let work = short.map_or_else(long, Ok).context(|| format!("cannot make a folder in {}", parent.display()))?;
+        let settings = code.missing_settings().iter().map(|(key, value)| (key.to_string(), value.clone())).collect();
+        Ok(Record::new(labels.clone(), &work, repository, settings))
+    }
+
+    pub(crate) async fn discard(&self, id: &WorkspaceId) -> Result<()> {
+        let _turn = self.0.turns.lock(id).await;
+        self.clear(id).await
+    }
+
+    /// The record goes last, so that a removal that is cut short can be listed and repeated.
+    async fn clear(&self, id: &WorkspaceId) -> Result<()> {
+        let state = self.state(id).await?;
+        let Some(record) = Record::read(&state)? else { return Ok(()) };
+        fs::remove_file(ready_flag(&state)).ok();
+        launcher(id, &record, &state)?.shut_down().await?;
+        let work = record.work.path().to_owned();
+        if let Some(repository) = &record.repository {
+            Repo::forget_worktree(repository.path(), &work).await?;
+        }
+        let remove = tokio::task::spawn_blocking(move || trees::remove(&work).and_then(|()| trees::remove_all(&state)));
+        async { remove.await? }.await.context(|| format!("cannot remove {}", record.work.path().display()))?;
+        if let Some((repository, name)) = record.repository.as_ref().zip(record.work.path().file_name()) {
+            NameClaim::new(repository.path(), name, id).release();
+        }
+        Ok(())
+    }
+}
+
+fn launcher(id: &WorkspaceId, record: &Record, state: &Path) -> Result<Launcher> {
+    let layout = Layout::new(record.work.path(), state);
+    let mut launcher = Launcher::new(KIND, Shell::new(Local::default()), id.clone(), layout);
+    // The settings go after any that the user passes to git in the same way.
+    let mut count: usize = std::env::var("GIT_CONFIG_COUNT").ok().and_then(|count| count.parse().ok()).unwrap_or(0);
+    for (key, value) in &record.settings {
+        launcher = launcher.with_env(format!("GIT_CONFIG_KEY_{count}"), key)?;
+        launcher = launcher.with_env(format!("GIT_CONFIG_VALUE_{count}"), value)?;
+        count += 1;
+        launcher = launcher.with_env("GIT_CONFIG_COUNT", count.to_string())?;
+    }
+    Ok(launcher)
+}
+
+#[async_trait]
+impl Provider for WorktreeProvider {
+    fn kind(&self) -> &'static str {
+        KIND
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        [Capability::Pty, Capability::Ports, Capability::Persistent].into()
+    }
+
+    async fn check(&self) -> Result<()> {
+        self.records().await.map(drop)
+    }
+
+    async fn create(&self, spec: &Spec) -> Result<AnyWorkspace> {
+        WorktreeWorkspace::create(self, spec).await.map(AnyWorkspace::new)
+    }
+
+    async fn list(&self) -> Result<Vec<WorkspaceInfo>> {
+        let records = self.records().await?;
+        let entries = match fs::read_dir(records) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(Vec::new()),
+            entries => entries.context(|| format!("cannot read {}", records.display()))?,
+        };
+        let mut listing = Vec::new();
+        for entry in entries.flatten() {
+            let (state, Ok(id)) = (entry.path(), entry.file_name().to_string_lossy().parse()) else { continue };
+            let is_ready = |record: &Record| ready_flag(&state).exists() && record.work.path().is_dir();
+            let (labels, path, ready) = match Record::read(&state) {
+                Ok(Some(record)) => (record.labels.clone(), record.work.path().into(), is_ready(&record)),
+                Ok(None) => continue,
+                Err(_) => Default::default(),
+            };
+            let status = if ready { WorkspaceStatus::Ready } else { WorkspaceStatus::Incomplete };
+            listing.push(WorkspaceInfo::new(id, labels, path, status));
+        }
+        listing.sort_by(|one, other| one.id.cmp(&other.id));
+        Ok(listing)
+    }
+
+    async fn attach(&self, id: &WorkspaceId) -> Result<AnyWorkspace> {
+        let state = self.state(id).await?;
+        match Record::read(&state)?.filter(|_| ready_flag(&state).exists()) {
+            Some(record) => Ok(AnyWorkspace::new(WorktreeWorkspace::new(self, launcher(id, &record, &state)?))),
+            None => Err(Error::new(ErrorKind::NotFound, format!("there is no workspace {id}"))),
+        }
+    }
+
+    async fn remove(&self, id: &WorkspaceId) -> Result<()> {
+        self.discard(id).await
+    }
+}

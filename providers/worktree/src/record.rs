@@ -1,0 +1,89 @@
+//! What is stored about a worktree, so that any process can list, attach and remove it.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use sandfan_core::{Context, Error, ErrorKind, Labels, Result};
+use serde::{Deserialize, Serialize};
+
+const VERSION: u32 = 1;
+const FILE: &str = "record.json";
+const READY: &str = "ready";
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Record {
+    version: u32,
+    pub(crate) labels: Labels,
+    pub(crate) work: StoredPath,
+    /// The git directory that the worktree is registered in, if any.
+    pub(crate) repository: Option<StoredPath>,
+    /// Git settings that its commands get through the environment.
+    pub(crate) settings: Vec<(String, String)>,
+}
+
+/// A path as text, or as bytes if it is not UTF-8.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(untagged)]
+pub(crate) enum StoredPath {
+    Text(String),
+    Bytes(Vec<u8>),
+}
+
+impl StoredPath {
+    fn new(path: &Path) -> Self {
+        path.to_str().map_or_else(|| Self::Bytes(path.as_os_str().as_bytes().into()), |text| Self::Text(text.into()))
+    }
+
+    pub(crate) fn path(&self) -> &Path {
+        match self {
+            Self::Text(text) => Path::new(text),
+            Self::Bytes(bytes) => Path::new(OsStr::from_bytes(bytes)),
+        }
+    }
+}
+
+impl Record {
+    pub(crate) fn new(labels: Labels, work: &Path, repository: Option<&Path>, settings: Vec<(String, String)>) -> Self {
+        Self {
+            version: VERSION,
+            labels,
+            work: StoredPath::new(work),
+            repository: repository.map(StoredPath::new),
+            settings,
+        }
+    }
+
+    /// Reads the record in the state folder `state`, if there is one.
+    pub(crate) fn read(state: &Path) -> Result<Option<Self>> {
+        let path = state.join(FILE);
+        let json = match fs::read(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            read => read.context(|| format!("cannot read {}", path.display()))?,
+        };
+        let unreadable = |why| Error::new(ErrorKind::Corrupt, format!("cannot read {}: {why}", path.display()));
+        match serde_json::from_slice::<Self>(&json) {
+            Ok(record) if record.version == VERSION => Ok(Some(record)),
+            Ok(_) => Err(unreadable("a newer sandfan wrote it".into())),
+            Err(error) => Err(unreadable(error.to_string())),
+        }
+    }
+
+    pub(crate) fn write(&self, state: &Path) -> Result<()> {
+        let write = || {
+            fs::create_dir_all(state.parent().unwrap_or(state))?;
+            fs::DirBuilder::new().mode(0o700).recursive(true).create(state)?;
+            let partial = state.join("record.partial");
+            fs::write(&partial, serde_json::to_vec(self)?)?;
+            fs::rename(partial, state.join(FILE))
+        };
+        write().context(|| format!("cannot write to {}", state.display()))
+    }
+}
+
+pub(crate) fn ready_flag(state: &Path) -> PathBuf {
+    state.join(READY)
+}
