@@ -105,7 +105,7 @@ async fn pty(cx: Cx) -> Outcome {
     let workspace = cx.shared().await?;
     let pty = feature(&cx, Capability::Pty, workspace.pty())?;
     let script = r#"[ -t 0 ] && [ -t 2 ] && echo "$TERM $VALUE $(stty size)" >&2
-        read -r line; until [ "$(stty size)" = "30 100" ]; do sleep 1; done; echo "typed $line"; cat"#;
+        read -r line; until [ "$(stty size)" = "30 100" ]; do sleep 1; done; echo "typed $line"; exec cat"#;
     let size = TerminalSize { columns: 80, rows: 24 };
     let mut process = pty.open(&Command::shell(script).env("VALUE", "set"), size).await?;
     ensure_eq!(read_until(&mut process, "\n").await?, "xterm-256color set 24 80\r\n");

@@ -11,9 +11,10 @@ use crate::listing::{path_of, records, split_once};
 /// The name and address on commits where the user has set none.
 pub const FALLBACK_IDENTITY: (&str, &str) = ("sandfan", "sandfan@localhost");
 
-/// Settings that travel with the code, and what git assumes where the host has none.
-const TRAVELLING: &[(&str, &str)] =
-    &[("autocrlf", "false"), ("eol", "native"), ("filemode", "true"), ("symlinks", "true")];
+/// Settings that travel with the code, and what to use where the host has none. For
+/// `None`, `git init` finds out what the workspace's file system can do.
+const TRAVELLING: &[(&str, Option<&str>)] =
+    &[("autocrlf", Some("false")), ("eol", Some("native")), ("filemode", None), ("symlinks", None)];
 
 /// A repository's effective config.
 pub(crate) struct Config(BTreeMap<String, Vec<u8>>);
@@ -82,8 +83,8 @@ impl Config {
     pub(crate) fn travelling_files(&self, repo: &Repo) -> Vec<(&'static str, Vec<u8>)> {
         let mut config = String::from("[core]\nexcludesFile = /dev/null\n");
         for (key, default) in TRAVELLING {
-            config +=
-                &format!("{key} = {}\n", quoted(&self.text(&format!("core.{key}")).unwrap_or(default.to_string())));
+            let value = self.text(&format!("core.{key}")).filter(|value| default.is_some() || value != "true");
+            config.extend(value.as_deref().or(*default).map(|value| format!("{key} = {}\n", quoted(value))));
         }
         let (name, email) = self.identity();
         config += &format!("[user]\nname = {}\nemail = {}\n[commit]\ngpgSign = false\n", quoted(&name), quoted(&email));

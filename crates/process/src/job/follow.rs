@@ -60,7 +60,8 @@ pub(super) fn follow(job: SpooledJob, from: Offsets) -> JobEvents {
     let blame = job.launcher.blame("follow job");
     let follower = Follower {
         job,
-        offsets: from,
+        offsets: [from.stdout, from.stderr].map(|offset| offset.min(i64::MAX as u64 / 2)),
+        positions: [0; 2],
         reading: None,
         events: VecDeque::new(),
         wrapper_gone: false,
@@ -82,7 +83,9 @@ pub(super) fn follow(job: SpooledJob, from: Offsets) -> JobEvents {
 
 struct Follower {
     job: SpooledJob,
-    offsets: Offsets,
+    /// How much of stdout and of stderr the caller has, and how far the reading has come.
+    offsets: [u64; 2],
+    positions: [u64; 2],
     reading: Option<Reading>,
     events: VecDeque<JobEvent>,
     wrapper_gone: bool,
@@ -120,16 +123,20 @@ impl Follower {
     async fn connect(&mut self) -> Result<Reading> {
         let script = self.job.script(HANGUP).then(include_str!("../sh/job_follow.sh"));
         let script = script
-            .var("sf_out", self.offsets.stdout.to_string())
-            .var("sf_err", self.offsets.stderr.to_string())
+            .var("sf_out", self.offsets[0].to_string())
+            .var("sf_err", self.offsets[1].to_string())
             .flag("sf_over", self.wrapper_gone);
         let mut call = self.job.launcher.shell.start(&self.job.launcher.inside(&script)).await?;
         let line = call.first_line().await?;
-        let (token, ended) = match line.splitn(4, ' ').collect::<Vec<_>>()[..] {
-            [token, "live"] => (token, None),
-            [token, out, err, status] => (token, Some((parse_end(status)?, [out == "open", err == "open"]))),
+        let (token, starts, ended) = match line.splitn(6, ' ').collect::<Vec<_>>()[..] {
+            [token, out, err, "live"] => (token, [out, err], None),
+            [token, out, err, out_spool, err_spool, status] => {
+                (token, [out, err], Some((parse_end(status)?, [out_spool == "open", err_spool == "open"])))
+            }
             _ => return Err(garbled()),
         };
+        let [Ok(out), Ok(err)] = starts.map(str::parse) else { return Err(garbled()) };
+        self.positions = [out, err];
         self.patience = Patience::new();
         Ok(Reading { call, spools: [Deframer::in_data(token), Deframer::in_data(token)], ended })
     }
@@ -162,13 +169,12 @@ impl Follower {
     }
 
     fn emit(&mut self, stream: usize, bytes: Bytes) {
-        let (offset, chunk): (_, fn(Bytes) -> Chunk) = match stream {
-            0 => (&mut self.offsets.stdout, Chunk::Stdout),
-            _ => (&mut self.offsets.stderr, Chunk::Stderr),
-        };
-        *offset += bytes.len() as u64;
-        if !bytes.is_empty() {
-            self.events.push_back(JobEvent::Output(chunk(bytes)));
+        let (position, offset) = (&mut self.positions[stream], &mut self.offsets[stream]);
+        let known = offset.saturating_sub(*position).min(bytes.len() as u64) as usize;
+        *position = position.saturating_add(bytes.len() as u64);
+        *offset = (*offset).max(*position);
+        if known < bytes.len() {
+            self.events.push_back(JobEvent::Output([Chunk::Stdout, Chunk::Stderr][stream](bytes.slice(known..))));
         }
     }
 

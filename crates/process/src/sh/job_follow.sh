@@ -10,10 +10,14 @@ sf_spooler() {
   if [ -e "$1.cut" ] || ! kill -0 "$2" 2>/dev/null; then printf 'closed '; else printf 'open '; fi
 }
 
+# Past the end of a file, `tail` would start over. The client skips what it did not ask for.
+[ "$sf_out" = 0 ] || { sf_length=$(($(wc -c <out))); [ "$sf_length" -ge "$sf_out" ] || sf_out=$sf_length; }
+[ "$sf_err" = 0 ] || { sf_length=$(($(wc -c <err))); [ "$sf_length" -ge "$sf_err" ] || sf_err=$sf_length; }
+printf '%s %s %s ' "$sf_job_token" "$sf_out" "$sf_err"
+
 if [ "$sf_status" != running ] || [ -n "$sf_over" ]; then
   # shellcheck disable=SC2086
   set -- $sf_helpers
-  printf '%s ' "$sf_job_token"
   sf_spooler out "$1"
   sf_spooler err "$2"
   echo "$sf_status"
@@ -21,7 +25,7 @@ if [ "$sf_status" != running ] || [ -n "$sf_over" ]; then
   exit
 fi
 
-echo "$sf_job_token live"
+echo live
 tail -c "+$((sf_out + 1))" -f out 2>/dev/null &
 sf_tails=$!
 tail -c "+$((sf_err + 1))" -f err >&2 2>/dev/null &

@@ -1,0 +1,185 @@
+//! Finds all that is wrong with a plan before anything is created.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::path::Path;
+
+use sandfan_agents::Request;
+use sandfan_core::text::one_line;
+use sandfan_core::{Command, Error, ErrorKind, Labels, Provider, Resources, Source, Spec};
+
+use crate::plan::Work;
+use crate::{Plan, Runner, Task, suggest};
+
+/// What is wrong with a plan, and where.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PlanError {
+    /// The position of the task in the plan, unless the fault is the whole plan's.
+    pub task: Option<usize>,
+    /// The task's setting at fault, as a plan file names it.
+    pub key: &'static str,
+    /// The cause, and the way out.
+    pub message: String,
+    /// The kind of [`Error`] that this becomes.
+    pub kind: ErrorKind,
+}
+
+impl fmt::Display for PlanError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for PlanError {}
+
+impl From<PlanError> for Error {
+    fn from(error: PlanError) -> Self {
+        Self::new(error.kind, error.message)
+    }
+}
+
+type Fault = (&'static str, Error);
+
+fn invalid(key: &'static str, message: String) -> Fault {
+    (key, Error::invalid(message))
+}
+
+impl Runner {
+    /// Checks `plan` as [`start`](Self::start) does first, with no I/O.
+    pub fn check(&self, plan: &Plan) -> Result<(), PlanError> {
+        let tasks = &plan.tasks;
+        if !(1..=Plan::MAX_TASKS).contains(&tasks.len()) {
+            let message = format!("the plan has {} tasks: it needs from 1 to {}", tasks.len(), Plan::MAX_TASKS);
+            return Err(PlanError { task: None, key: "task", message, kind: ErrorKind::InvalidInput });
+        }
+        let blame = |index: usize, (key, error): Fault| PlanError {
+            task: Some(index),
+            key,
+            message: format!("task `{}`: {}", one_line(&tasks[index].id, 70), error.message()),
+            kind: error.kind(),
+        };
+        let mut folded = HashMap::new();
+        for (index, task) in tasks.iter().enumerate() {
+            check_id(task, &mut folded).map_err(|fault| blame(index, fault))?;
+        }
+        let positions = tasks.iter().enumerate().map(|(index, task)| (task.id.as_str(), index)).collect();
+        for (index, task) in tasks.iter().enumerate() {
+            let checked = check_links(task, tasks, &positions).and_then(|()| check_settings(task));
+            checked.and_then(|()| self.check_means(task)).map_err(|fault| blame(index, fault))?;
+        }
+        find_cycle(tasks, &positions).map_or(Ok(()), |(index, fault)| Err(blame(index, fault)))
+    }
+
+    /// Whether the task's provider and agent exist, and can do what it asks.
+    fn check_means(&self, task: &Task) -> Result<(), Fault> {
+        let Some(pool) = self.pool_of(task) else {
+            let name = task.provider.as_deref().unwrap_or_default();
+            let hint = suggest(name, self.pools.iter().map(|pool| pool.name.as_str()));
+            return Err(invalid("provider", format!("there is no provider `{}`; {hint}", one_line(name, 70))));
+        };
+        let Resources { cpus, memory, gpu, network, ports, .. } = task.resources.clone();
+        let mut resources = Resources::default();
+        let mut admit = |key, add: &dyn Fn(&mut Resources)| {
+            add(&mut resources);
+            let refusal = pool.provider.validate(&Spec::new(Source::Empty).resources(resources.clone()));
+            refusal.map_err(|error| (key, Error::new(error.kind(), format!("on `{}`, {}", pool.name, error.message()))))
+        };
+        admit("cpus", &|resources| resources.cpus = cpus)?;
+        admit("memory", &|resources| resources.memory = memory)?;
+        admit("gpu", &|resources| resources.gpu = gpu.clone())?;
+        admit("network", &|resources| resources.network = network)?;
+        admit("ports", &|resources| resources.ports = ports.clone())?;
+
+        let Work::Prompt { agent: name, prompt } = &task.work else { return Ok(()) };
+        let Some(agent) = self.agents.get(name) else {
+            let hint = suggest(name, self.agents.keys().map(String::as_str));
+            return Err(invalid("agent", format!("there is no agent `{}`; {hint}", one_line(name, 70))));
+        };
+        if !Labels::is_valid(name) {
+            return Err(invalid("agent", format!("{name:?} is not a safe name for an agent: {}", Labels::RULE)));
+        }
+        agent.invocation(&Request::new(prompt, Path::new("/"))).map(drop).map_err(|error| {
+            let fix = "use {prompt_file} in its command, or no placeholder to read stdin";
+            ("prompt", Error::new(error.kind(), format!("`{name}` cannot take this prompt as an argument: {fix}")))
+        })
+    }
+}
+
+/// Ids become folders and branches, on file systems that may ignore case.
+fn check_id<'a>(task: &'a Task, folded: &mut HashMap<String, &'a str>) -> Result<(), Fault> {
+    if !Labels::is_valid(&task.id) {
+        return Err(invalid("id", format!("the id is not safe in a branch's name: {}", Labels::RULE)));
+    }
+    match folded.insert(task.id.to_ascii_lowercase(), &task.id) {
+        Some(other) if other == task.id => Err(invalid("id", "duplicate id: give each task its own".into())),
+        Some(other) => Err(invalid("id", format!("duplicate id: it differs from `{other}` only in case; rename one"))),
+        None => Ok(()),
+    }
+}
+
+fn check_links(task: &Task, tasks: &[Task], positions: &HashMap<&str, usize>) -> Result<(), Fault> {
+    for (key, names) in [("after", &task.after), ("collect", &task.collect)] {
+        if let Some(name) = names.iter().find(|name| !positions.contains_key(name.as_str())) {
+            let hint = suggest(name, tasks.iter().map(|task| task.id.as_str()).filter(|id| *id != task.id));
+            return Err(invalid(key, format!("`{key}` names `{}`, which is no task; {hint}", one_line(name, 70))));
+        }
+    }
+    Ok(())
+}
+
+fn check_settings(task: &Task) -> Result<(), Fault> {
+    let run = match &task.work {
+        Work::Prompt { prompt, .. } if prompt.trim().is_empty() => {
+            return Err(invalid("prompt", "the prompt is empty".into()));
+        }
+        Work::Shell(line) if line.trim().is_empty() => return Err(invalid("run", "the command is empty".into())),
+        Work::Shell(line) => Some(line),
+        Work::Prompt { .. } => None,
+    };
+    for (key, line) in [("run", run), ("prepare", task.prepare.as_ref()), ("verify", task.verify.as_ref())] {
+        line.map_or(Ok(()), |line| Command::shell(line).validate()).map_err(|error| (key, error))?;
+    }
+    let with_env = task.env.iter().fold(Command::new("sh"), |command, (name, value)| command.env(name, value));
+    with_env.validate().map_err(|error| ("env", error))?;
+    for name in &task.pass_env {
+        Command::validate_env_name(name).map_err(|error| ("pass_env", error))?;
+        if std::env::var_os(name).is_none() {
+            return Err(invalid("pass_env", format!("{name} is not set: export it, or take it out of `pass_env`")));
+        }
+    }
+    match task.timeout {
+        Some(limit) if limit.is_zero() => {
+            Err(invalid("timeout", "the timeout is zero: leave it out for no limit".into()))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// A depth-first search with a stack of its own, since a chain may be thousands of tasks long.
+fn find_cycle(tasks: &[Task], positions: &HashMap<&str, usize>) -> Option<(usize, Fault)> {
+    let edges = |index: usize| tasks[index].dependencies().filter_map(|name| positions.get(name.as_str()).copied());
+    let (mut visited, mut on_path) = (vec![false; tasks.len()], vec![false; tasks.len()]);
+    for start in 0..tasks.len() {
+        let mut path = Vec::from_iter((!visited[start]).then(|| (start, edges(start))));
+        while let Some((index, remaining)) = path.last_mut() {
+            (visited[*index], on_path[*index]) = (true, true);
+            match remaining.next() {
+                Some(next) if on_path[next] => {
+                    let cycle = path.iter().map(|(index, _)| *index).skip_while(|&index| index != next).chain([next]);
+                    let names: Vec<_> = cycle.map(|index| tasks[index].id.as_str()).collect();
+                    let key = if tasks[next].after.iter().any(|name| name == names[1]) { "after" } else { "collect" };
+                    let message = format!("it waits for itself in a cycle, {}; remove one link", names.join(" -> "));
+                    return Some((next, invalid(key, message)));
+                }
+                Some(next) if !visited[next] => path.push((next, edges(next))),
+                Some(_) => {}
+                None => {
+                    on_path[*index] = false;
+                    path.pop();
+                }
+            }
+        }
+    }
+    None
+}

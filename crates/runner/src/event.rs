@@ -1,0 +1,209 @@
+//! What a run tells its listener and its journal. The serialised form is the journal's format.
+
+use std::fmt;
+use std::path::Path;
+
+use sandfan_core::{ObjectId, WorkspaceId};
+use serde::{Deserialize, Serialize};
+
+/// One thing that happened in a run. Text in it may come from a workspace: pass it through
+/// [`printable`](sandfan_core::text::printable) before it reaches a terminal.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "event", rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Event {
+    /// The first event.
+    #[non_exhaustive]
+    RunStarted {
+        /// The commit that tasks with no `after` start from.
+        base: ObjectId,
+        /// The tasks, in the plan's order.
+        tasks: Vec<PlannedTask>,
+    },
+    /// A task is about to create its workspace.
+    #[non_exhaustive]
+    TaskStarted {
+        /// The task.
+        task: String,
+        /// The workspace's id.
+        workspace: WorkspaceId,
+        /// The commit that it starts from.
+        base: ObjectId,
+    },
+    /// A task is about to enter a phase.
+    #[non_exhaustive]
+    Phase {
+        /// The task.
+        task: String,
+        /// The phase.
+        phase: Phase,
+    },
+    /// A line of a task's output, or news of a slow step. It is not in the journal, and a listener
+    /// that falls far behind misses some; the task's logs have every byte.
+    #[non_exhaustive]
+    Activity {
+        /// The task.
+        task: String,
+        /// The line.
+        text: String,
+    },
+    /// Something that the user should know.
+    #[non_exhaustive]
+    Notice {
+        /// The task, unless it is about the whole run.
+        task: Option<String>,
+        /// The notice.
+        text: String,
+    },
+    /// A task's work is on the host.
+    #[non_exhaustive]
+    Saved {
+        /// The task.
+        task: String,
+        /// Where it is.
+        saved: Saved,
+    },
+    /// A task has its outcome. Its workspace may still be being destroyed.
+    #[non_exhaustive]
+    TaskEnded {
+        /// The task.
+        task: String,
+        /// The outcome.
+        outcome: Outcome,
+    },
+    /// A task's workspace is gone.
+    #[non_exhaustive]
+    Destroyed {
+        /// The task.
+        task: String,
+    },
+    /// The last event.
+    RunEnded,
+}
+
+/// What the journal keeps about a task from the start. It holds no prompt and no variable.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct PlannedTask {
+    /// Its id.
+    pub id: String,
+    /// The name of its provider.
+    pub provider: String,
+    /// The name of its agent, or `shell`.
+    pub agent: String,
+    /// The [kind](sandfan_agents::Agent::kind) of its agent, which says how to read its output.
+    pub agent_kind: Option<String>,
+    /// The tasks that it waits for.
+    pub waits_for: Vec<String>,
+}
+
+/// Where a task is in its life.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Phase {
+    /// Creating the workspace.
+    Create,
+    /// Running `prepare`.
+    Prepare,
+    /// Running the agent or the command.
+    Run,
+    /// Bringing the work back.
+    Save,
+    /// Running `verify`.
+    Verify,
+}
+
+/// Whether a task has ended, and how.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum TaskStatus {
+    /// It waits for other tasks, or for a free slot.
+    #[default]
+    Pending,
+    /// It has started.
+    Running,
+    /// It did its work, and passed `verify`.
+    Succeeded,
+    /// It did not.
+    Failed,
+    /// It was stopped at its timeout.
+    TimedOut,
+    /// The run was cancelled before the task could end.
+    Cancelled,
+    /// A task in its `after` did not succeed.
+    Skipped,
+}
+
+impl TaskStatus {
+    /// Whether the status is final.
+    pub fn has_ended(self) -> bool {
+        !matches!(self, Self::Pending | Self::Running)
+    }
+}
+
+impl fmt::Display for Phase {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+impl fmt::Display for TaskStatus {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// How a task ended.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Outcome {
+    /// The final status.
+    pub status: TaskStatus,
+    /// The exit code of the agent or the command, if it ran to an end.
+    pub exit_code: Option<i32>,
+    /// The agent's final message.
+    pub result: Option<String>,
+    /// Why the task did not succeed.
+    pub error: Option<String>,
+    /// What the agent says it cost, in US dollars.
+    pub cost: Option<f64>,
+}
+
+impl Outcome {
+    pub(crate) fn new(status: TaskStatus, error: impl Into<String>) -> Self {
+        Self { status, error: Some(error.into()), ..Self::default() }
+    }
+
+    pub(crate) fn succeeded(&self) -> bool {
+        self.status == TaskStatus::Succeeded
+    }
+}
+
+/// A workspace's work, on the host.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Saved {
+    /// The branch, unless nothing changed.
+    pub branch: Option<String>,
+    /// The commit at its tip.
+    pub commit: Option<ObjectId>,
+    /// How many files differ from the base.
+    pub files: usize,
+    /// Lines added.
+    pub insertions: u64,
+    /// Lines removed.
+    pub deletions: u64,
+    /// Files that came back beside the branch: those that were too large, and patches for submodules.
+    pub artifacts: Vec<String>,
+    /// Included files, usually secrets, that a commit on the branch holds.
+    pub committed_secrets: Vec<String>,
+    /// What the user should know about the above.
+    pub notices: Vec<String>,
+}
+
+/// Paths need not be UTF-8, but JSON must be.
+pub(crate) fn lossy(path: impl AsRef<Path>) -> String {
+    path.as_ref().to_string_lossy().into_owned()
+}

@@ -1,0 +1,47 @@
+//! Fans tasks out over workspaces, and brings each one's work back as a git branch.
+//!
+//! A task's life is create, prepare, run, **save**, verify, destroy. Save happens whatever the
+//! outcome, and a workspace whose work could not be saved is kept.
+//!
+//! ```no_run
+//! # use sandfan_runner::{Plan, Runner, Task};
+//! # async fn example(repo: sandfan_git::Repo, provider: sandfan_core::AnyProvider) -> sandfan_core::Result<()> {
+//! let plan = Plan::from_iter([
+//!     Task::prompt("api", "claude", "Add the /users endpoint").verify("cargo test"),
+//!     Task::shell("format", "cargo fmt").after("api"),
+//! ]);
+//! let run = Runner::new(repo).provider("local", provider).start(plan).await?;
+//! for task in run.wait().await.tasks {
+//!     println!("{}: {} on {:?}", task.id, task.status, task.branch);
+//! }
+//! # Ok(())
+//! # }
+//! ```
+
+mod attempt;
+mod check;
+mod event;
+mod inputs;
+mod journal;
+mod mask;
+mod plan;
+mod recorder;
+mod run;
+mod runner;
+mod save;
+mod schedule;
+mod state;
+mod step;
+mod store;
+mod suggest;
+mod workspaces;
+
+pub use check::PlanError;
+pub use event::{Event, Outcome, Phase, PlannedTask, Saved, TaskStatus};
+pub use plan::{Plan, Task};
+pub use run::{Run, RunControl};
+pub use runner::Runner;
+pub use state::{RunState, TaskState};
+pub use store::{LogStream, Runs, StoredRun};
+pub use suggest::suggest;
+pub use workspaces::{WorkspaceRecord, Workspaces};

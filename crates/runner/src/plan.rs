@@ -1,0 +1,178 @@
+use std::collections::{BTreeMap, HashSet};
+use std::fmt;
+use std::time::Duration;
+
+use sandfan_core::Resources;
+
+/// The tasks of a run. Tasks that are ready start in this order.
+#[derive(Clone, Debug, Default)]
+pub struct Plan {
+    pub(crate) tasks: Vec<Task>,
+}
+
+impl Plan {
+    /// The most tasks that one plan may have.
+    pub const MAX_TASKS: usize = 10_000;
+
+    /// Makes a task id out of each text: its first words, and a number if that id is taken.
+    pub fn ids_for(texts: impl IntoIterator<Item = impl AsRef<str>>) -> Vec<String> {
+        let mut taken = HashSet::new();
+        let id = |text: &str| {
+            let words = text.split(|char: char| !char.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
+            let mut slug = String::new();
+            for word in words.take(6) {
+                if !slug.is_empty() && slug.len() + word.len() >= 40 {
+                    break;
+                }
+                slug = format!("{slug}-{:.40}", word.to_ascii_lowercase());
+            }
+            slug.get(1..).unwrap_or("task").to_owned()
+        };
+        let unique = |slug: String| {
+            let numbered = (2..).map(|number| format!("{slug}-{number}"));
+            std::iter::once(slug.clone()).chain(numbered).find(|id| taken.insert(id.clone())).unwrap_or_default()
+        };
+        texts.into_iter().map(|text| id(text.as_ref())).map(unique).collect()
+    }
+}
+
+impl FromIterator<Task> for Plan {
+    fn from_iter<I: IntoIterator<Item = Task>>(tasks: I) -> Self {
+        Self { tasks: tasks.into_iter().collect() }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Work {
+    Prompt { agent: String, prompt: String },
+    Shell(String),
+}
+
+/// One piece of work, done in a workspace of its own.
+#[derive(Clone)]
+#[must_use]
+pub struct Task {
+    pub(crate) id: String,
+    pub(crate) work: Work,
+    pub(crate) provider: Option<String>,
+    pub(crate) after: Vec<String>,
+    pub(crate) collect: Vec<String>,
+    pub(crate) prepare: Option<String>,
+    pub(crate) verify: Option<String>,
+    pub(crate) timeout: Option<Duration>,
+    pub(crate) env: BTreeMap<String, String>,
+    pub(crate) pass_env: Vec<String>,
+    pub(crate) resources: Resources,
+    pub(crate) max_file_size: u64,
+}
+
+impl Task {
+    /// A task for the agent with this name.
+    pub fn prompt(id: impl Into<String>, agent: impl Into<String>, prompt: impl Into<String>) -> Self {
+        Self::new(id.into(), Work::Prompt { agent: agent.into(), prompt: prompt.into() })
+    }
+
+    /// A task that runs `line` with `sh -c`.
+    pub fn shell(id: impl Into<String>, line: impl Into<String>) -> Self {
+        Self::new(id.into(), Work::Shell(line.into()))
+    }
+
+    fn new(id: String, work: Work) -> Self {
+        let (provider, after, collect, prepare, verify, timeout, env, pass_env, resources) = Default::default();
+        let max_file_size = crate::save::MAX_FILE_SIZE;
+        Self { id, work, provider, after, collect, prepare, verify, timeout, env, pass_env, resources, max_file_size }
+    }
+
+    /// Runs on the provider with this name, and not on the runner's first.
+    pub fn provider(mut self, name: impl Into<String>) -> Self {
+        self.provider = Some(name.into());
+        self
+    }
+
+    /// Starts from that task's work, merged with that of any others. If that task does not succeed,
+    /// this one is skipped; if they conflict, it fails.
+    pub fn after(mut self, task: impl Into<String>) -> Self {
+        self.after.push(task.into());
+        self
+    }
+
+    /// Waits for that task whatever its outcome, and provides its `status`, `result`, `patch` and
+    /// `artifacts` under `$SANDFAN_INPUTS/ID/`.
+    pub fn collect(mut self, task: impl Into<String>) -> Self {
+        self.collect.push(task.into());
+        self
+    }
+
+    /// Runs a shell line first. What it changes stays off the branch, unless the task changes it again.
+    pub fn prepare(mut self, line: impl Into<String>) -> Self {
+        self.prepare = Some(line.into());
+        self
+    }
+
+    /// Runs a shell line after the work is saved. The task succeeds only if it does.
+    pub fn verify(mut self, line: impl Into<String>) -> Self {
+        self.verify = Some(line.into());
+        self
+    }
+
+    /// Limits how long each of `prepare`, the work and `verify` may run. No limit by default.
+    pub fn timeout(mut self, limit: Duration) -> Self {
+        self.timeout = Some(limit);
+        self
+    }
+
+    /// Sets a variable. Its value is masked in logs if its name suggests a secret.
+    pub fn env(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.env.insert(name.into(), value.into());
+        self
+    }
+
+    /// Passes on one of this process's variables, which must be set. Its value is masked in logs.
+    pub fn pass_env(mut self, name: impl Into<String>) -> Self {
+        self.pass_env.push(name.into());
+        self
+    }
+
+    /// Sets what the workspace needs from its machine.
+    pub fn resources(mut self, resources: Resources) -> Self {
+        self.resources = resources;
+        self
+    }
+
+    /// New, uncommitted files above this size come back as artifacts, off the branch. 50 MB by default.
+    pub fn max_file_size(mut self, bytes: u64) -> Self {
+        self.max_file_size = bytes;
+        self
+    }
+
+    /// The agent's name, which is `shell` for a shell line.
+    pub(crate) fn agent_name(&self) -> &str {
+        match &self.work {
+            Work::Prompt { agent, .. } => agent,
+            Work::Shell(_) => "shell",
+        }
+    }
+
+    pub(crate) fn dependencies(&self) -> impl Iterator<Item = &String> {
+        self.after.iter().chain(&self.collect)
+    }
+}
+
+impl fmt::Debug for Task {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Task").field("id", &self.id).field("agent", &self.agent_name()).finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ids_are_short_safe_and_distinct() {
+        let long = "x".repeat(100);
+        let texts = ["Fix the login bug!", "add /users", "add users", "add users 2", "日本語", "", &long];
+        let ids = ["fix-the-login-bug", "add-users", "add-users-2", "add-users-2-2", "task", "task-2", &long[..40]];
+        assert_eq!(Plan::ids_for(texts), ids);
+    }
+}

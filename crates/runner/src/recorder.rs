@@ -1,0 +1,84 @@
+//! The one place that events pass through, so the journal, the state and the listener agree on their order.
+
+use std::io;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use sandfan_core::{Context, Result};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+
+use crate::journal::Journal;
+use crate::{Event, RunState, StoredRun, TaskState};
+
+/// How many kilobytes of activity may wait for a slow listener.
+const BACKLOG: usize = 16 * 1024;
+
+/// An event, with the room that it takes up until it is received.
+pub(crate) type Delivery = (Event, Option<OwnedSemaphorePermit>);
+
+pub(crate) struct Recorder {
+    books: Mutex<(Journal, RunState)>,
+    listener: mpsc::UnboundedSender<Delivery>,
+    room: Arc<Semaphore>,
+}
+
+fn now() -> i64 {
+    jiff::Timestamp::now().as_millisecond()
+}
+
+impl Recorder {
+    pub(crate) fn start(run: &StoredRun, first: Event) -> io::Result<(Self, mpsc::UnboundedReceiver<Delivery>)> {
+        let (journal, mut state) = (Journal::create(&run.folder, now(), &first)?, RunState::new(run.id()));
+        let (listener, events) = mpsc::unbounded_channel();
+        state.apply(now(), first.clone());
+        listener.send((first, None)).ok();
+        Ok((Self { books: Mutex::new((journal, state)), listener, room: Arc::new(Semaphore::new(BACKLOG)) }, events))
+    }
+
+    fn books(&self) -> MutexGuard<'_, (Journal, RunState)> {
+        self.books.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn write(&self, event: Event) -> io::Result<()> {
+        let ((journal, state), at) = (&mut *self.books(), now());
+        let written = journal.append(at, &event);
+        state.apply(at, event.clone());
+        if event == Event::RunEnded {
+            journal.close();
+        }
+        self.listener.send((event, None)).ok();
+        written
+    }
+
+    /// Records a fact. A journal that cannot be written must not stop work from being saved.
+    pub(crate) fn record(&self, event: Event) {
+        if let Err(error) = self.write(event) {
+            let text = format!("cannot write the run's journal, so `status` will be out of date: {error}");
+            self.listener.send((Event::Notice { task: None, text }, None)).ok();
+        }
+    }
+
+    /// Records what is about to be done, and returns once that would survive a crash.
+    pub(crate) async fn intend(&self, event: Event) -> Result<()> {
+        let sync = self.write(event).map(|()| self.books().0.sync());
+        async { sync?.await }.await.context(|| "cannot write the run's journal")
+    }
+
+    pub(crate) fn notice(&self, task: &str, text: impl Into<String>) {
+        self.record(Event::Notice { task: Some(task.into()), text: text.into() });
+    }
+
+    /// Tells the listener, unless it is too far behind. Returns whether it was told.
+    pub(crate) fn activity(&self, task: &str, text: String) -> bool {
+        let Ok(room) = self.room.clone().try_acquire_many_owned((text.len() / 1024 + 1) as u32) else { return false };
+        self.listener.send((Event::Activity { task: task.into(), text }, Some(room))).ok();
+        true
+    }
+
+    pub(crate) fn state(&self) -> RunState {
+        self.books().1.clone()
+    }
+
+    pub(crate) fn task(&self, id: &str) -> TaskState {
+        self.books().1.task(id).cloned().unwrap_or_default()
+    }
+}

@@ -1,0 +1,115 @@
+//! Brings a workspace's work to the host: commits to a branch, and the rest to files.
+
+use std::io;
+use std::path::Path;
+
+use sandfan_core::{
+    AnyWorkspace, Context, Diff, DiffOptions, Error, ErrorKind, LeftBehindReason, Payload, Result, Workspace,
+};
+use tokio::fs::File;
+
+use crate::event::lossy;
+use crate::{Saved, WorkspaceRecord, Workspaces};
+
+/// New, uncommitted files above this size stay off the branch, unless a task says otherwise.
+pub(crate) const MAX_FILE_SIZE: u64 = 50_000_000;
+/// The most that one workspace may bring back beside its branch.
+const MAX_ARTIFACTS: u64 = 64 * 1024 * 1024 * 1024;
+
+pub(crate) async fn create_file(path: &Path) -> io::Result<File> {
+    tokio::fs::create_dir_all(path.parent().unwrap_or(path)).await?;
+    File::create(path).await
+}
+
+pub(crate) async fn store(path: &Path, content: &Payload) -> Result<()> {
+    async { content.write_to(&mut create_file(path).await?).await }
+        .await
+        .context(|| format!("cannot write {}", path.display()))
+}
+
+impl Workspaces {
+    /// Saves a workspace's work on the branch `agent/AGENT/NAME`, or one like it if that is taken.
+    /// Work that is on its branch already makes no new one.
+    pub async fn save(&self, workspace: &AnyWorkspace, record: &mut WorkspaceRecord) -> Result<Saved> {
+        let options =
+            DiffOptions::default().message(format!("Save the work in {}", record.id)).max_file_size(MAX_FILE_SIZE);
+        let (artifacts, mut result) =
+            (self.repo.state_dir().join("artifacts").join(record.id.as_str()), Saved::default());
+        self.save_into(workspace, record, options, &artifacts, |saved| result = saved).await.map(|()| result)
+    }
+
+    /// Calls `announce` with what was saved, also if the artifacts then fail.
+    pub(crate) async fn save_into(
+        &self,
+        workspace: &AnyWorkspace,
+        record: &mut WorkspaceRecord,
+        options: DiffOptions,
+        artifacts: &Path,
+        announce: impl FnOnce(Saved),
+    ) -> Result<()> {
+        let diff = workspace.fetch_diff_with(&options.without_patch()).await?;
+        if diff.base != record.base {
+            return Err(Error::new(ErrorKind::Corrupt, "the workspace names another base than the one it was given"));
+        }
+        let mut saved = if diff.is_empty() { Saved::default() } else { self.branch(&diff, record).await? };
+        let rescued = rescue(workspace, &diff, artifacts, &mut saved).await;
+        announce(saved);
+        rescued
+    }
+
+    async fn branch(&self, diff: &Diff, record: &mut WorkspaceRecord) -> Result<Saved> {
+        self.repo.import(diff).await?;
+        let mut saved = Saved::default();
+        let earlier = match &record.branch {
+            Some(branch) => self.repo.resolve(&format!("refs/heads/{branch}")).await.ok(),
+            None => None,
+        };
+        let commit = match earlier {
+            Some(tip) if self.repo.changes(&tip, &diff.commit).await?.is_empty() => tip,
+            _ => {
+                let wanted = format!("agent/{}/{}", record.agent, record.name.as_deref().unwrap_or(record.id.as_str()));
+                let branch = self.repo.create_branch(&wanted, &diff.commit).await?;
+                if branch != wanted {
+                    saved.notices.push(format!("the name {wanted} is taken or blocked, so the work is on {branch}"));
+                }
+                record.branch = Some(branch);
+                // The work is safe by now, whatever becomes of the record.
+                self.write(record).ok();
+                diff.commit.clone()
+            }
+        };
+        // The workspace's own list of changes is only its word.
+        let changes = self.repo.changes(&diff.base, &commit).await?;
+        (saved.branch, saved.commit, saved.files) = (record.branch.clone(), Some(commit), changes.len());
+        saved.insertions = changes.iter().filter_map(|change| change.insertions).sum();
+        saved.deletions = changes.iter().filter_map(|change| change.deletions).sum();
+        saved.committed_secrets = diff.committed_secrets.iter().map(lossy).collect();
+        if !saved.committed_secrets.is_empty() {
+            let files = saved.committed_secrets.join(", ");
+            saved.notices.push(format!(
+                "a commit on the branch holds the included file {files}, which may be a secret: do not push it"
+            ));
+        }
+        Ok(saved)
+    }
+}
+
+async fn rescue(workspace: &AnyWorkspace, diff: &Diff, folder: &Path, saved: &mut Saved) -> Result<()> {
+    let mut room = MAX_ARTIFACTS;
+    for left in &diff.left_behind {
+        let (mut target, name) = (folder.join(&left.path), left.path.display());
+        let what = match left.reason {
+            LeftBehindReason::Submodule => {
+                target.as_mut_os_string().push(".patch");
+                format!("changes in the submodule {name} are not on the branch; their patch is")
+            }
+            _ => format!("{name} is too large for the branch (see max_file_size); it is"),
+        };
+        let content = workspace.files().download(&left.rescue, room).await?;
+        room -= content.len();
+        store(&target, &content).await?;
+        saved.notices.push(format!("{what} at {}", target.display()));
+        saved.artifacts.push(lossy(target));
+    }
+    Ok(())
+}

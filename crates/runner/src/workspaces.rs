@@ -1,0 +1,125 @@
+//! The workspaces that were made for a repository. Each has a file in `sandfan/workspaces/` from
+//! before it is created until after it is destroyed, so that none can be lost track of.
+
+use std::fs;
+use std::io;
+use std::path::PathBuf;
+
+use sandfan_core::{
+    AnyProvider, AnyWorkspace, Context, Error, ErrorKind, ObjectId, Provider, Result, Source, Spec, WorkspaceId,
+};
+use sandfan_git::Repo;
+use serde::{Deserialize, Serialize};
+
+const VERSION: u32 = 1;
+
+/// What the host knows about a workspace, and need not ask it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct WorkspaceRecord {
+    version: u32,
+    /// Its id.
+    pub id: WorkspaceId,
+    /// The name of its provider.
+    pub provider: String,
+    /// Who works there.
+    pub agent: String,
+    /// What the work is called: for a task, its id.
+    pub name: Option<String>,
+    /// The commit that it starts from.
+    pub base: ObjectId,
+    /// Whether a ref under `refs/sandfan/` keeps the base, since no branch may lead to it.
+    pub pinned: bool,
+    /// The run that made it, if it is a task's.
+    pub run: Option<String>,
+    /// The branch that its work was last saved on.
+    pub branch: Option<String>,
+}
+
+/// The workspaces that were made for one repository, by runs or by hand.
+#[derive(Clone, Debug)]
+pub struct Workspaces {
+    pub(crate) repo: Repo,
+}
+
+impl Workspaces {
+    /// The workspaces of `repo`. It does no I/O.
+    pub fn new(repo: Repo) -> Self {
+        Self { repo }
+    }
+
+    fn folder(&self) -> PathBuf {
+        self.repo.state_dir().join("workspaces")
+    }
+
+    fn path(&self, id: &WorkspaceId) -> PathBuf {
+        self.folder().join(format!("{id}.json"))
+    }
+
+    /// Describes a workspace that is yet to be made, with a new id that names this machine and repository.
+    pub fn plan(&self, provider: &str, agent: &str, name: Option<&str>, base: ObjectId) -> WorkspaceRecord {
+        let owner = format!("{:?} {:?}", rustix::system::uname().nodename(), self.repo.common_dir());
+        let (id, provider, agent, name) =
+            (WorkspaceId::generate(&owner), provider.into(), agent.into(), name.map(Into::into));
+        WorkspaceRecord { version: VERSION, id, provider, agent, name, base, pinned: false, run: None, branch: None }
+    }
+
+    /// The spec that `record` stands for, to add resources to.
+    pub fn spec(&self, record: &WorkspaceRecord) -> Spec {
+        let spec = Spec::new(Source::commit(self.repo.root(), record.base.as_str())).id(record.id.clone());
+        record.name.iter().fold(spec.agent(&record.agent), Spec::name)
+    }
+
+    /// Stores the record, then creates the workspace. If that fails, call [`destroy`](Self::destroy).
+    pub async fn create(&self, provider: &AnyProvider, record: &WorkspaceRecord, spec: &Spec) -> Result<AnyWorkspace> {
+        self.write(record)?;
+        if record.pinned {
+            self.repo.pin(&format!("base/{}", record.id), &record.base).await?;
+        }
+        provider.create(spec).await
+    }
+
+    /// Destroys a workspace with any work that was not saved, then forgets it.
+    pub async fn destroy(&self, provider: &AnyProvider, id: &WorkspaceId) -> Result<()> {
+        provider.remove(id).await?;
+        if self.get(id)?.is_some_and(|record| record.pinned) {
+            self.repo.unpin(&format!("base/{id}")).await?;
+        }
+        match fs::remove_file(self.path(id)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            removed => removed.context(|| format!("cannot remove {}", self.path(id).display())),
+        }
+    }
+
+    /// The record of one workspace.
+    pub fn get(&self, id: &WorkspaceId) -> Result<Option<WorkspaceRecord>> {
+        let path = self.path(id);
+        let cannot_read = || format!("cannot read {}", path.display());
+        let json = match fs::read(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            read => read.context(cannot_read)?,
+        };
+        match serde_json::from_slice::<WorkspaceRecord>(&json) {
+            Ok(record) if record.version == VERSION => Ok(Some(record)),
+            Ok(_) => Err(Error::new(ErrorKind::Unsupported, format!("{}: a newer sandfan wrote it", cannot_read()))),
+            Err(error) => Err(Error::new(ErrorKind::Corrupt, cannot_read()).with_source(error)),
+        }
+    }
+
+    /// Every record that can be read.
+    pub fn list(&self) -> Vec<WorkspaceRecord> {
+        let names = fs::read_dir(self.folder()).into_iter().flatten().flatten().map(|entry| entry.file_name());
+        let ids = names.filter_map(|name| name.to_str()?.strip_suffix(".json")?.parse().ok());
+        ids.filter_map(|id| self.get(&id).ok()?).collect()
+    }
+
+    pub(crate) fn write(&self, record: &WorkspaceRecord) -> Result<()> {
+        let path = self.path(&record.id);
+        let write = || {
+            fs::create_dir_all(self.folder())?;
+            fs::write(path.with_extension("partial"), serde_json::to_vec(record)?)?;
+            fs::rename(path.with_extension("partial"), &path)
+        };
+        write().context(|| format!("cannot write {}", path.display()))
+    }
+}
