@@ -94,7 +94,8 @@ async fn output_and_status_can_be_read_any_number_of_times(cx: Cx) -> Outcome {
 
 async fn reading_resumes_at_any_offset(cx: Cx) -> Outcome {
     let input = pattern(2_000_000);
-    let job = start(&cx.shared().await?, &Command::shell("cat; sleep 1; printf abcdef >&2").input(input.clone())).await?;
+    let job =
+        start(&cx.shared().await?, &Command::shell("cat; sleep 1; printf abcdef >&2").input(input.clone())).await?;
     for offset in [0, 1, 1_234_567, input.len()] {
         let followed = follow(&job, Offsets { stdout: offset as u64, stderr: 4 }).await?;
         ensure!(followed.stdout == input[offset..], "from {offset}, {} wrong bytes came", followed.stdout.len());

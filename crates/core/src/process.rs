@@ -92,25 +92,8 @@ impl Process {
 
     /// Closes stdin and waits for the end, keeping up to `limit` bytes of each stream.
     pub async fn wait_with_output(self, limit: usize) -> Result<Output> {
-        let (input, mut output, handle) = self.split();
-        drop(input);
-        let (mut stdout, mut stderr) = ((Vec::new(), 0), (Vec::new(), 0));
-        while let Some(chunk) = output.next().await {
-            let ((kept, dropped), bytes) = match chunk? {
-                Chunk::Stdout(bytes) => (&mut stdout, bytes),
-                Chunk::Stderr(bytes) => (&mut stderr, bytes),
-            };
-            let room = bytes.len().min(limit - kept.len());
-            kept.extend_from_slice(&bytes[..room]);
-            *dropped += (bytes.len() - room) as u64;
-        }
-        Ok(Output {
-            status: handle.wait().await?,
-            stdout: stdout.0.into(),
-            stderr: stderr.0.into(),
-            stdout_dropped: stdout.1,
-            stderr_dropped: stderr.1,
-        })
+        drop(self.input);
+        self.output.collect_up_to(limit).await
     }
 }
 
@@ -148,6 +131,29 @@ impl AsyncWrite for ProcessInput {
 pub struct ProcessOutput {
     chunks: BoxStream<'static, Result<Chunk>>,
     handle: ProcessHandle,
+}
+
+impl ProcessOutput {
+    /// Reads to the command's end, keeping up to `limit` bytes of each stream.
+    pub async fn collect_up_to(mut self, limit: usize) -> Result<Output> {
+        let (mut stdout, mut stderr) = ((Vec::new(), 0), (Vec::new(), 0));
+        while let Some(chunk) = self.next().await {
+            let ((kept, dropped), bytes) = match chunk? {
+                Chunk::Stdout(bytes) => (&mut stdout, bytes),
+                Chunk::Stderr(bytes) => (&mut stderr, bytes),
+            };
+            let room = bytes.len().min(limit - kept.len());
+            kept.extend_from_slice(&bytes[..room]);
+            *dropped += (bytes.len() - room) as u64;
+        }
+        Ok(Output {
+            status: self.handle.wait().await?,
+            stdout: stdout.0.into(),
+            stderr: stderr.0.into(),
+            stdout_dropped: stdout.1,
+            stderr_dropped: stderr.1,
+        })
+    }
 }
 
 impl Stream for ProcessOutput {

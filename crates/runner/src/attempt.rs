@@ -83,6 +83,7 @@ impl Attempt {
         let base = self.merged_base().await?;
         let mut record =
             self.shared.workspaces.plan(&self.pool.name, self.task.agent_name(), Some(&self.task.id), base);
+        record.provider_config = self.shared.runner.provider_configs.get(&self.pool.name).cloned();
         record.run = Some(self.shared.stored.id().into());
         record.pinned = self.shared.base_is_loose || self.task.after.len() > 1;
         Ok(record)

@@ -26,6 +26,7 @@ pub(crate) struct Pool {
 pub struct Runner {
     pub(crate) repo: Repo,
     pub(crate) pools: Vec<Pool>,
+    pub(crate) provider_configs: BTreeMap<String, String>,
     pub(crate) agents: BTreeMap<String, Agent>,
     parallel: Option<usize>,
     /// `None` is the checkout as it is.
@@ -41,6 +42,7 @@ impl Runner {
         Self {
             repo,
             pools: Vec::new(),
+            provider_configs: BTreeMap::new(),
             agents,
             parallel: None,
             base: Some("HEAD".into()),
@@ -61,6 +63,13 @@ impl Runner {
             provider: AnyProvider::new(provider),
             max_parallel: Some(max_parallel),
         })
+    }
+
+    /// Stores `config` in the record of each workspace of this provider, so that another process
+    /// can reach one that is left behind. The runner does not read it. It must hold no secret.
+    pub fn provider_config(mut self, name: impl Into<String>, config: impl Into<String>) -> Self {
+        self.provider_configs.insert(name.into(), config.into());
+        self
     }
 
     fn add_pool(mut self, pool: Pool) -> Self {

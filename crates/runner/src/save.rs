@@ -67,7 +67,7 @@ impl Workspaces {
         let commit = match earlier {
             Some(tip) if self.repo.changes(&tip, &diff.commit).await?.is_empty() => tip,
             _ => {
-                let wanted = format!("agent/{}/{}", record.agent, record.name.as_deref().unwrap_or(record.id.as_str()));
+                let wanted = record.wanted_branch();
                 let branch = self.repo.create_branch(&wanted, &diff.commit).await?;
                 if branch != wanted {
                     saved.notices.push(format!("the name {wanted} is taken or blocked, so the work is on {branch}"));

@@ -6,7 +6,8 @@ use std::io;
 use std::path::PathBuf;
 
 use sandfan_core::{
-    AnyProvider, AnyWorkspace, Context, Error, ErrorKind, ObjectId, Provider, Result, Source, Spec, WorkspaceId,
+    AnyProvider, AnyWorkspace, Context, DiffOptions, Error, ErrorKind, ObjectId, Provider, Result, Source, Spec,
+    Workspace, WorkspaceId,
 };
 use sandfan_git::Repo;
 use serde::{Deserialize, Serialize};
@@ -22,6 +23,9 @@ pub struct WorkspaceRecord {
     pub id: WorkspaceId,
     /// The name of its provider.
     pub provider: String,
+    /// How to build that provider again, where its name is not enough. See
+    /// [`Runner::provider_config`](crate::Runner::provider_config).
+    pub provider_config: Option<String>,
     /// Who works there.
     pub agent: String,
     /// What the work is called: for a task, its id.
@@ -34,6 +38,17 @@ pub struct WorkspaceRecord {
     pub run: Option<String>,
     /// The branch that its work was last saved on.
     pub branch: Option<String>,
+}
+
+impl WorkspaceRecord {
+    /// The branch that its work was saved on, or else the one that it will be if the name is free.
+    pub fn branch_name(&self) -> String {
+        self.branch.clone().unwrap_or_else(|| self.wanted_branch())
+    }
+
+    pub(crate) fn wanted_branch(&self) -> String {
+        format!("agent/{}/{}", self.agent, self.name.as_deref().unwrap_or(self.id.as_str()))
+    }
 }
 
 /// The workspaces that were made for one repository, by runs or by hand.
@@ -61,7 +76,24 @@ impl Workspaces {
         let owner = format!("{:?} {:?}", rustix::system::uname().nodename(), self.repo.common_dir());
         let (id, provider, agent, name) =
             (WorkspaceId::generate(&owner), provider.into(), agent.into(), name.map(Into::into));
-        WorkspaceRecord { version: VERSION, id, provider, agent, name, base, pinned: false, run: None, branch: None }
+        WorkspaceRecord {
+            version: VERSION,
+            id,
+            provider,
+            provider_config: None,
+            agent,
+            name,
+            base,
+            pinned: false,
+            run: None,
+            branch: None,
+        }
+    }
+
+    /// Describes a workspace that something else made, so that its work can be saved.
+    pub async fn adopt(&self, provider: &str, workspace: &AnyWorkspace) -> Result<WorkspaceRecord> {
+        let base = workspace.fetch_diff_with(&DiffOptions::default().without_patch()).await?.base;
+        Ok(WorkspaceRecord { id: workspace.id().clone(), ..self.plan(provider, "shell", None, base) })
     }
 
     /// The spec that `record` stands for, to add resources to.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use sandfan_core::{
     AnyWorkspace, Capabilities, Capability, Context, Error, ErrorKind, Provider, Result, Spec, Workspace, WorkspaceId,
-    WorkspaceInfo, WorkspaceStatus, async_trait,
+    WorkspaceInfo, WorkspaceStatus, async_trait, user_state_dir,
 };
 use sandfan_git::{Code, CodeIn, Repo};
 use sandfan_process::{IdLocks, Launcher, Layout, Local, Shell};
@@ -27,13 +27,6 @@ struct Shared {
     turns: IdLocks,
 }
 
-/// The user's own state folder, for what belongs to no repository.
-fn user_state() -> Result<PathBuf> {
-    let xdg = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|folder| folder.is_absolute());
-    let folder = xdg.or_else(|| Some(std::env::home_dir()?.join(".local/state")).filter(|folder| folder.is_absolute()));
-    Ok(folder.ok_or_else(|| Error::other("there is no home folder: set HOME or XDG_STATE_HOME"))?.join("sandfan"))
-}
-
 impl WorktreeProvider {
     /// Makes a provider that keeps its list of workspaces in the repository that holds the folder
     /// `project`, or in the user's state folder if there is none. A workspace may start from any source.
@@ -46,7 +39,7 @@ impl WorktreeProvider {
     async fn records(&self) -> Result<&PathBuf> {
         let find = async || match Repo::discover(&self.0.project).await {
             Ok(repo) => Ok(repo.state_dir().join("worktrees")),
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(user_state()?.join("worktrees")),
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(user_state_dir()?.join("worktrees")),
             Err(error) => Err(error),
         };
         self.0.records.get_or_try_init(find).await
@@ -91,7 +84,7 @@ impl WorktreeProvider {
         let parent = match code.shared_repo() {
             Some(repo) => repo.root().join(&self.0.dir),
             None if self.0.dir.is_absolute() => self.0.dir.clone(),
-            None => user_state()?.join("trees"),
+            None => user_state_dir()?.join("trees"),
         };
         let named: Vec<_> = [labels.agent.as_deref(), labels.name.as_deref()].into_iter().flatten().collect();
         let short = repository.filter(|_| labels.name.is_some()).and_then(|repository| {

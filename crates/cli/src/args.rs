@@ -1,0 +1,187 @@
+//! The command line.
+
+use std::ffi::OsString;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Parser, Subcommand};
+use sandfan::{Gpu, parse_duration};
+
+/// Fan coding agents out over workspaces, and get a git branch for each.
+#[derive(Debug, Parser)]
+#[command(name = "sandfan", version)]
+pub(crate) struct Args {
+    #[command(subcommand)]
+    pub(crate) command: Command,
+    /// Print one JSON document (for `logs`, JSON Lines).
+    #[arg(long, global = true)]
+    pub(crate) json: bool,
+}
+
+#[derive(Debug, Subcommand)]
+pub(crate) enum Command {
+    /// Run a plan, prompts or shell commands side by side, and save each one's work on a branch.
+    #[command(after_help = "Examples:
+  sandfan run --agent claude \"fix the login bug\" \"add /users\"
+  sandfan run --shell \"cargo fmt\" \"cargo clippy --fix\"
+  sandfan run plan.toml")]
+    Run(Run),
+    /// Show the tasks of a run.
+    Status {
+        /// The run [default: the latest].
+        run: Option<String>,
+    },
+    /// Show what a task printed.
+    Logs(Logs),
+    /// Print a task's work as a patch.
+    Diff {
+        /// ID, or RUN/ID.
+        task: String,
+    },
+    /// Work with one workspace by hand.
+    #[command(subcommand)]
+    Ws(Ws),
+    /// Check that a provider keeps the contract. It works from any folder.
+    Conformance(Conformance),
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Run {
+    /// A plan file (`-` for stdin); with --agent, prompts; with --shell, commands.
+    #[arg(value_name = "PLAN|PROMPT|COMMAND", required = true)]
+    pub(crate) work: Vec<OsString>,
+    /// Give each prompt to this agent.
+    #[arg(long, conflicts_with = "shell")]
+    pub(crate) agent: Option<String>,
+    /// Run each command with `sh -c`.
+    #[arg(long)]
+    pub(crate) shell: bool,
+    /// Run every task on this provider.
+    #[arg(long)]
+    pub(crate) provider: Option<String>,
+    /// How many tasks run at once [default: 8].
+    #[arg(short, long, value_name = "N")]
+    pub(crate) jobs: Option<NonZeroUsize>,
+    #[command(flatten)]
+    pub(crate) base: Base,
+    /// Cancel the other tasks at the first failure. Their work is still saved.
+    #[arg(long)]
+    pub(crate) fail_fast: bool,
+    /// Keep the workspaces.
+    #[arg(long)]
+    pub(crate) keep: bool,
+    /// Check the plan and list its tasks, and start nothing.
+    #[arg(long)]
+    pub(crate) dry_run: bool,
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Base {
+    /// Start from this revision [default: HEAD].
+    #[arg(long, value_name = "REV")]
+    pub(crate) base: Option<String>,
+    /// Start from the checkout as it is, uncommitted changes included.
+    #[arg(long, conflicts_with = "base")]
+    pub(crate) dirty: bool,
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Logs {
+    /// ID, or RUN/ID.
+    pub(crate) task: String,
+    /// Go on until the task ends.
+    #[arg(short, long)]
+    pub(crate) follow: bool,
+    /// Write the task's stored stdout, byte for byte.
+    #[arg(long, conflicts_with = "json")]
+    pub(crate) raw: bool,
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Conformance {
+    /// The provider to check [default: that of the config].
+    #[arg(long)]
+    pub(crate) provider: Option<String>,
+    /// How many checks run at once.
+    #[arg(short, long, value_name = "N", default_value = "4")]
+    pub(crate) jobs: NonZeroUsize,
+    /// Run only the checks whose names hold this text.
+    #[arg(long, value_name = "TEXT")]
+    pub(crate) filter: Option<String>,
+    /// Also check that a workspace gets this GPU.
+    #[arg(long, num_args = 0..=1, default_missing_value = "1")]
+    pub(crate) gpu: Option<Gpu>,
+}
+
+#[derive(Debug, Subcommand)]
+pub(crate) enum Ws {
+    /// Create a workspace, and print its id.
+    Create(Create),
+    /// Run a command in a workspace, and exit as it does (125 if it cannot be run).
+    Exec(Exec),
+    /// Print a workspace's changes as a patch.
+    Diff(Target),
+    /// List workspaces.
+    Ls {
+        /// Ask only this provider.
+        #[arg(long)]
+        provider: Option<String>,
+    },
+    /// Save a workspace's work on a branch, then remove it.
+    Destroy {
+        #[command(flatten)]
+        target: Target,
+        /// Throw the work away.
+        #[arg(long)]
+        discard: bool,
+    },
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Target {
+    /// A workspace's id or name, or a task.
+    pub(crate) id: String,
+    /// Its provider, for a workspace that this repository has no record of.
+    #[arg(long)]
+    pub(crate) provider: Option<String>,
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Create {
+    /// The provider [default: that of the config].
+    #[arg(long)]
+    pub(crate) provider: Option<String>,
+    /// Who will work there. Work is saved on the branch agent/AGENT/NAME.
+    #[arg(long, default_value = "shell")]
+    pub(crate) agent: String,
+    /// A name to use in place of the id.
+    #[arg(long)]
+    pub(crate) name: Option<String>,
+    #[command(flatten)]
+    pub(crate) base: Base,
+    /// A GPU: A100, H100:2, or a count.
+    #[arg(long)]
+    pub(crate) gpu: Option<Gpu>,
+    /// How long it must last, where workspaces expire: 30m, 8h.
+    #[arg(long, value_parser = parse_duration)]
+    pub(crate) lifetime: Option<Duration>,
+    /// A port that `ws url` must be able to reach. May be repeated.
+    #[arg(long)]
+    pub(crate) port: Vec<u16>,
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Exec {
+    #[command(flatten)]
+    pub(crate) target: Target,
+    /// Stop the command after this long, and exit with 124.
+    #[arg(long, value_parser = parse_duration)]
+    pub(crate) timeout: Option<Duration>,
+    /// The working directory, from the root of the work tree.
+    #[arg(long)]
+    pub(crate) cwd: Option<PathBuf>,
+    /// The program and its arguments, after `--`.
+    #[arg(required = true, trailing_var_arg = true)]
+    pub(crate) argv: Vec<OsString>,
+}

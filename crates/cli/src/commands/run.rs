@@ -1,0 +1,102 @@
+use std::ffi::OsString;
+use std::path::Path;
+
+use sandfan::runner::{Plan, RunControl, Runner};
+use sandfan::{Cancel, Error, Repo, Result};
+
+use crate::exit::{self, Exit, Failure};
+use crate::output::{Tone, note, print_json, print_table};
+use crate::signals::{Interrupts, give_up};
+use crate::{args, display, project};
+
+pub(super) async fn run(args: args::Run, json: bool) -> Exit {
+    let repo = project::repo().await?;
+    let (runner, plan) = load(&args, &repo).map_err(Failure::usage)?;
+    if args.dry_run {
+        repo.resolve(args.base.base.as_deref().unwrap_or("HEAD")).await.map_err(Failure::usage)?;
+        return Ok(preview(&runner, &plan, json));
+    }
+
+    let mut interrupts = Interrupts::catch()?;
+    let run = tokio::select! {
+        started = runner.start(plan) => started.map_err(Failure::usage)?,
+        _ = interrupts.next() => return Ok(exit::INTERRUPTED),
+    };
+    let (stored, interrupted) = (run.stored().clone(), Cancel::new());
+    // In a task of its own, this works while the display is stuck on a full pipe.
+    tokio::spawn(obey(interrupts, run.control(), interrupted.clone()));
+    let state = display::watch(run).await;
+    display::summarise(&stored, &state, json);
+    let is_tidy = args.keep || state.tasks.iter().all(|task| task.workspace.is_none());
+    Ok(match (interrupted.is_cancelled(), state.succeeded() && is_tidy) {
+        (true, _) => exit::INTERRUPTED,
+        (false, true) => exit::SUCCESS,
+        (false, false) => exit::FAILED,
+    })
+}
+
+fn load(args: &args::Run, repo: &Repo) -> Result<(Runner, Plan)> {
+    let sources = project::sources(Some(repo), args.provider.clone())?;
+    let is_ad_hoc = args.shell || args.agent.is_some();
+    let hint = "for prompts add `--agent claude`, and for commands `--shell`";
+    let config = match &args.work[..] {
+        _ if is_ad_hoc => sources,
+        [name] if name == "-" => sources.reader("<stdin>", std::io::stdin())?,
+        [path] if Path::new(path).exists() => sources.file(path)?,
+        [path] => return Err(Error::invalid(format!("there is no plan file {path:?}; {hint}"))),
+        _ => return Err(Error::invalid(format!("a run takes one plan file; {hint}"))),
+    };
+    let config = config.build()?;
+
+    let mut runner = config.runner(repo.clone()).fail_fast(args.fail_fast).keep(args.keep);
+    runner = args.jobs.into_iter().fold(runner, |runner, jobs| runner.parallel(jobs.get()));
+    runner = args.base.base.iter().fold(runner, Runner::base);
+    if args.base.dirty {
+        runner = runner.dirty();
+    }
+    let text = |word: &OsString| {
+        word.to_str().map(String::from).ok_or_else(|| Error::invalid(format!("{word:?} is not UTF-8")))
+    };
+    let texts = || args.work.iter().map(text).collect::<Result<Vec<_>>>();
+    let plan = match &args.agent {
+        Some(_)
+            if args
+                .work
+                .iter()
+                .any(|word| word.as_encoded_bytes().ends_with(b".toml") && Path::new(word).is_file()) =>
+        {
+            return Err(Error::invalid(
+                "--agent takes prompts, not a plan file; in a plan, set `agent` under [defaults]",
+            ));
+        }
+        Some(agent) => config.plan_for_prompts(&runner, agent, &texts()?)?,
+        None if args.shell => config.plan_for_commands(&runner, &texts()?)?,
+        None => config.plan(&runner)?,
+    };
+    Ok((runner, plan))
+}
+
+fn preview(runner: &Runner, plan: &Plan, json: bool) -> u8 {
+    let tasks = runner.preview(plan);
+    if json {
+        print_json(&serde_json::json!({ "run": null, "tasks": tasks }));
+    } else {
+        let rows = tasks.into_iter().map(|task| [task.id, task.agent, task.provider, task.waits_for.join(", ")]);
+        print_table(["TASK", "AGENT", "PROVIDER", "WAITS FOR"], rows);
+    }
+    exit::SUCCESS
+}
+
+async fn obey(mut interrupts: Interrupts, run: RunControl, interrupted: Cancel) {
+    let say = |text: &'static str| drop(tokio::task::spawn_blocking(move || note(Tone::Warning, "interrupted:", text)));
+    interrupts.next().await;
+    interrupted.cancel();
+    run.cancel();
+    say("stopping the tasks and saving their work; Ctrl-C again kills them");
+    // Only Ctrl-C goes further: a terminal that closes, or a supervisor, may signal more than once.
+    while interrupts.next().await != sandfan::Signal::Interrupt {}
+    run.kill();
+    say("killing the tasks and saving their work; Ctrl-C again gives up on saving");
+    while interrupts.next().await != sandfan::Signal::Interrupt {}
+    give_up();
+}

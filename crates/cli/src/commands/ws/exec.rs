@@ -1,0 +1,80 @@
+use std::io::IsTerminal;
+
+use futures::TryStreamExt;
+use sandfan::{Chunk, Command, ExitCause, ExitStatus, Process, ProcessHandle, Result, Workspace};
+use serde_json::json;
+use tokio::io::AsyncWriteExt;
+
+use super::find::Found;
+use crate::args::Exec;
+use crate::exit::{self, Exit};
+use crate::output::{Tone, note, print_json, write_data};
+use crate::signals::Interrupts;
+
+pub(super) async fn exec(args: Exec, json: bool) -> Exit {
+    let workspace = Found::look_up(args.target).await?.attach().await?;
+    let mut argv = args.argv.into_iter();
+    let mut command = Command::new(argv.next().unwrap_or_default()).args(argv);
+    command = args.cwd.into_iter().fold(args.timeout.into_iter().fold(command, Command::timeout), Command::cwd);
+    // Reading a terminal would stop us in the background, and take keys meant for the user's shell.
+    if !std::io::stdin().is_terminal() {
+        command = command.piped_stdin();
+    }
+    let interrupts = Interrupts::catch()?;
+    let process = workspace.stream(&command).await?;
+    tokio::spawn(forward(interrupts, process.handle()));
+    let status = match if json { collect(process).await.map(Some)? } else { relay(process).await? } {
+        Some(status) => status,
+        None => return Ok(exit::BROKEN_PIPE),
+    };
+    if status.cause() != ExitCause::Exited {
+        note(Tone::Bad, "error:", status.to_string());
+    }
+    Ok(if status.timed_out() { exit::TIMED_OUT } else { status.code() as u8 })
+}
+
+/// Passes the first signal on, and kills at the second.
+async fn forward(mut interrupts: Interrupts, command: ProcessHandle) {
+    command.signal(interrupts.next().await).await.ok();
+    interrupts.next().await;
+    command.kill().await.ok();
+}
+
+fn feed(process: Process) -> (sandfan::ProcessOutput, ProcessHandle) {
+    let (mut stdin, output, handle) = process.split();
+    if !std::io::stdin().is_terminal() {
+        tokio::spawn(async move {
+            tokio::io::copy(&mut tokio::io::stdin(), &mut stdin).await.ok();
+            stdin.shutdown().await.ok();
+        });
+    }
+    (output, handle)
+}
+
+/// Copies the output as it comes. Returns `None` if our reader went away, which ends the command.
+async fn relay(process: Process) -> Result<Option<ExitStatus>> {
+    let (mut output, handle) = feed(process);
+    while let Some(chunk) = output.try_next().await? {
+        let is_read = match chunk {
+            Chunk::Stdout(bytes) => write_data(&mut std::io::stdout(), &bytes),
+            Chunk::Stderr(bytes) => write_data(&mut std::io::stderr(), &bytes),
+        };
+        if !matches!(is_read, Ok(true)) {
+            handle.kill().await?;
+            return is_read.map(|_| None);
+        }
+    }
+    handle.wait().await.map(Some)
+}
+
+async fn collect(process: Process) -> Result<ExitStatus> {
+    let output = feed(process).0.collect_up_to(Command::DEFAULT_OUTPUT_LIMIT).await?;
+    print_json(&json!({
+        "exit_code": output.status.code(),
+        "timed_out": output.status.timed_out(),
+        "stdout": output.stdout_text(),
+        "stderr": output.stderr_text(),
+        "truncated": output.truncated(),
+    }));
+    Ok(output.status)
+}

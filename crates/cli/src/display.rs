@@ -1,0 +1,62 @@
+//! Shows a run: live on a terminal, as labelled lines in a pipe, and as a table at the end.
+
+mod board;
+mod summary;
+
+use std::collections::HashSet;
+use std::io::IsTerminal;
+
+use futures::StreamExt;
+use sandfan::runner::{Event, Phase, Run, RunState, TaskStatus};
+
+use self::board::Board;
+pub(crate) use self::summary::summarise;
+use crate::output::{Tone, note};
+
+fn tone(status: TaskStatus) -> Tone {
+    match status {
+        TaskStatus::Succeeded => Tone::Good,
+        TaskStatus::Failed | TaskStatus::TimedOut => Tone::Bad,
+        TaskStatus::Cancelled | TaskStatus::Skipped => Tone::Warning,
+        _ => Tone::Plain,
+    }
+}
+
+/// Shows the run's events on stderr until it ends.
+pub(crate) async fn watch(mut run: Run) -> RunState {
+    let is_capable = std::env::var_os("TERM").is_some_and(|term| term != "dumb");
+    let mut board = (std::io::stderr().is_terminal() && is_capable).then(Board::new);
+    // Every task of a run gets the same warnings about the code.
+    let mut said = HashSet::new();
+    while let Some(event) = run.next().await {
+        let line = match &event {
+            Event::RunStarted { tasks, base, .. } => {
+                let count = if tasks.len() == 1 { "1 task".into() } else { format!("{} tasks", tasks.len()) };
+                Some((Tone::Plain, "run".into(), format!("{}: {count} from {:.7}", run.stored().id(), base)))
+            }
+            Event::Notice { task, text, .. } if said.insert(text.clone()) => Some((
+                Tone::Warning,
+                task.as_ref().map_or("note:".into(), |task| format!("[{task}] note:")),
+                text.clone(),
+            )),
+            Event::TaskEnded { task, outcome, .. } => {
+                let reason = outcome.error.as_ref().map(|error| format!(": {error}")).unwrap_or_default();
+                Some((tone(outcome.status), format!("[{task}]"), format!("{}{reason}", outcome.status)))
+            }
+            _ if board.is_some() => None,
+            Event::TaskStarted { task, .. } => Some((Tone::Plain, format!("[{task}]"), "started".into())),
+            Event::Phase { task, phase: phase @ (Phase::Prepare | Phase::Verify), .. } => {
+                Some((Tone::Plain, format!("[{task}]"), phase.to_string()))
+            }
+            Event::Activity { task, text, .. } => Some((Tone::Plain, format!("[{task}]"), text.clone())),
+            _ => None,
+        };
+        let say = line.map(|(tone, label, text)| move || note(tone, &label, text));
+        match &mut board {
+            Some(board) => board.update(&event, say),
+            None => say.into_iter().for_each(|say| say()),
+        }
+    }
+    drop(board);
+    run.wait().await
+}

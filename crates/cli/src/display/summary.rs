@@ -1,0 +1,94 @@
+//! The table of a run, the tail of each failure, and the next command to type.
+
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use sandfan::agents::Transcript;
+use sandfan::runner::{LogStream, Phase, RunState, StoredRun, TaskState, TaskStatus};
+use sandfan::text::one_line;
+
+use crate::output::{Tone, note, print, print_json, print_table};
+
+const TAIL_LINES: usize = 10;
+const TAIL_BYTES: u64 = 64 * 1024;
+/// Past this many failures, the tails would bury the table.
+const MAX_TAILS: usize = 10;
+
+pub(crate) fn summarise(run: &StoredRun, state: &RunState, json: bool) {
+    if json {
+        return print_json(state);
+    }
+    let row = |task: &TaskState| {
+        let status = match task.phase.filter(|&phase| task.status == TaskStatus::Running && phase != Phase::Run) {
+            Some(phase) => format!("running ({phase})"),
+            None => task.status.to_string(),
+        };
+        [
+            task.id.clone(),
+            status,
+            task.provider.clone(),
+            time(task),
+            changes(task),
+            task.branch.clone().unwrap_or("-".into()),
+        ]
+    };
+    print_table(["TASK", "STATUS", "PROVIDER", "TIME", "CHANGES", "BRANCH"], state.tasks.iter().map(row));
+
+    let failures =
+        || state.tasks.iter().filter(|task| matches!(task.status, TaskStatus::Failed | TaskStatus::TimedOut));
+    for task in failures().take(MAX_TAILS) {
+        print(format!("\n{}: {}", task.id, one_line(task.error.as_deref().unwrap_or_default(), 2000)));
+        tail(run, task).iter().for_each(|line| print(format!("  | {line}")));
+    }
+
+    let name = |task: &TaskState| format!("{}/{}", run.id(), task.id);
+    let is_safe = |task: &&TaskState| task.status == TaskStatus::Succeeded && task.committed_secrets.is_empty();
+    let done = state.tasks.iter().filter(is_safe).find(|task| task.branch.is_some());
+    let kept = state.tasks.iter().find(|task| task.workspace.is_some() && task.status.has_ended());
+    let next = [
+        failures().next().map(|task| format!("sandfan logs {}", name(task))),
+        state.tasks.iter().find(|task| task.branch.is_some()).map(|task| format!("sandfan diff {}", name(task))),
+        done.and_then(|task| task.branch.as_ref()).map(|branch| format!("git merge {branch}")),
+        kept.map(|_| "sandfan ws ls".into()),
+    ];
+    next.into_iter().flatten().for_each(|command| note(Tone::Plain, "next:", command));
+}
+
+fn time(task: &TaskState) -> String {
+    let now = SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as i64);
+    match task.started_at.map(|start| (task.ended_at.unwrap_or(now) - start).max(0)) {
+        None => "-".into(),
+        Some(millis @ ..60_000) => format!("{:.1}s", millis as f64 / 1000.0),
+        Some(millis) => format!("{}m{:02}s", millis / 60_000, millis / 1000 % 60),
+    }
+}
+
+fn changes(task: &TaskState) -> String {
+    match (&task.commit, task.files) {
+        (None, _) if task.status == TaskStatus::Succeeded => "none".into(),
+        (None, _) => "-".into(),
+        (_, files) => {
+            format!("{files} file{} +{} -{}", if files == 1 { "" } else { "s" }, task.insertions, task.deletions)
+        }
+    }
+}
+
+/// The last lines of each stream of the step that failed.
+fn tail(run: &StoredRun, task: &TaskState) -> Vec<String> {
+    let phase = task.phase.filter(|&phase| phase != Phase::Save).unwrap_or(Phase::Run);
+    let last_lines = |stream| {
+        let mut file = File::open(run.log(&task.id, phase, stream)).ok()?;
+        let start = file.seek(SeekFrom::Start(file.metadata().ok()?.len().saturating_sub(TAIL_BYTES))).ok()?;
+        let (mut bytes, mut lines) = (Vec::new(), Vec::new());
+        file.take(TAIL_BYTES).read_to_end(&mut bytes).ok()?;
+        let first_whole = bytes.iter().position(|&byte| byte == b'\n').filter(|_| start > 0).map_or(0, |end| end + 1);
+        let is_main = (phase, stream) == (Phase::Run, LogStream::Stdout);
+        let mut transcript = Transcript::new(task.agent_kind.as_deref().filter(|_| is_main).unwrap_or_default());
+        let mut keep = |event: sandfan::agents::AgentEvent| lines.push(one_line(event.to_string(), 300));
+        transcript.push(&bytes[first_whole..], &mut keep);
+        transcript.finish(keep);
+        Some(lines.split_off(lines.len().saturating_sub(TAIL_LINES)))
+    };
+    [LogStream::Stdout, LogStream::Stderr].into_iter().filter_map(last_lines).flatten().collect()
+}

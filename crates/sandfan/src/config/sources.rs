@@ -1,0 +1,192 @@
+//! Reads and merges files, and leads from any value back to its file and line.
+//!
+//! Each source is parsed behind as many spaces as the earlier ones are long. One span therefore
+//! names a file and a place in it, also after tables have been merged.
+
+use std::fs::File;
+use std::io::Read;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use sandfan_core::text::one_line;
+use sandfan_core::{Context, Error, ErrorKind, Result};
+use sandfan_runner::suggest;
+use serde::de::{DeserializeOwned, IntoDeserializer};
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+
+const MAX_BYTES: u64 = 64 * 1024 * 1024;
+/// The span of a value that comes from no file.
+pub(super) const NOWHERE: Range<usize> = usize::MAX..usize::MAX;
+
+/// Keys that mean the same in other tools, and what they are here.
+const SYNONYMS: &[(&str, &str)] = &[
+    ("needs", "after"),
+    ("depends_on", "after"),
+    ("depends", "after"),
+    ("deps", "after"),
+    ("name", "id"),
+    ("command", "run"),
+    ("cmd", "run"),
+    ("script", "run"),
+    ("environment", "env"),
+    ("setup", "prepare"),
+    ("test", "verify"),
+    ("backend", "provider"),
+    ("jobs", "task"),
+];
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Trust {
+    User,
+    Project,
+}
+
+struct Source {
+    name: String,
+    folder: PathBuf,
+    trust: Trust,
+    /// `start` spaces, then the text.
+    padded: String,
+    start: usize,
+}
+
+#[derive(Default)]
+pub(super) struct Sources(Vec<Source>);
+
+impl std::fmt::Debug for Sources {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_list().entries(self.0.iter().map(|source| &source.name)).finish()
+    }
+}
+
+/// Reads a text file as editors save it: UTF-8 with or without a mark, or UTF-16 with one.
+pub(super) fn read_text(name: &str, reader: impl Read) -> Result<String> {
+    let mut bytes = Vec::new();
+    reader.take(MAX_BYTES + 1).read_to_end(&mut bytes).context(|| format!("cannot read {name}"))?;
+    if bytes.len() as u64 > MAX_BYTES {
+        return Err(Error::new(ErrorKind::TooLarge, format!("{name} is larger than the limit of 64 MiB")));
+    }
+    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        let units: Vec<_> = rest.as_chunks().0.iter().copied().map(unit).collect();
+        String::from_utf16(&units).map_err(|_| Error::invalid(format!("{name} is damaged UTF-16: save it as UTF-8")))
+    };
+    match &bytes[..] {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => str::from_utf8(rest).map(Into::into).map_err(|error| {
+            let line = 1 + rest[..error.valid_up_to()].iter().filter(|&&byte| byte == b'\n').count();
+            Error::invalid(format!("{name}:{line}: this is not UTF-8: save the file as UTF-8"))
+        }),
+    }
+}
+
+impl Sources {
+    pub(super) fn add_file(&mut self, path: &Path, trust: Trust) -> Result<()> {
+        let file = File::open(path).context(|| format!("cannot read {}", path.display()))?;
+        self.add(path.display().to_string(), path.parent().unwrap_or(path).into(), trust, file)
+    }
+
+    pub(super) fn add(&mut self, name: String, folder: PathBuf, trust: Trust, reader: impl Read) -> Result<()> {
+        // A carriage return inside a multi-line string would break a shell script.
+        let text = read_text(&name, reader)?.replace("\r\n", "\n");
+        let start = self.0.last().map_or(0, |last| last.padded.len() + 1);
+        self.0.push(Source { name, folder, trust, padded: " ".repeat(start) + &text, start });
+        Ok(())
+    }
+
+    pub(super) fn merged(&self) -> Result<Spanned<DeTable<'_>>> {
+        let mut merged = DeTable::new();
+        for source in &self.0 {
+            let table = DeTable::parse(&source.padded)
+                .map_err(|error| self.toml_error(&error, source.start..source.start, &[]))?;
+            let mut table = table.into_inner();
+            if let Some(version) = table.remove("version") {
+                self.check_version(version)?;
+            }
+            merge(&mut merged, table);
+        }
+        Ok(Spanned::new(NOWHERE, merged))
+    }
+
+    fn check_version(&self, version: Spanned<DeValue<'_>>) -> Result<()> {
+        match self.read(version.clone())? {
+            1_i64 => Ok(()),
+            other => Err(self.error(version.span(), format!("this sandfan reads version 1, not {other}: upgrade it"))),
+        }
+    }
+
+    pub(super) fn read<T: DeserializeOwned>(&self, value: Spanned<DeValue<'_>>) -> Result<T> {
+        let span = value.span();
+        T::deserialize(value.into_deserializer()).map_err(|error| self.toml_error(&error, span, &[]))
+    }
+
+    fn source(&self, span: &Range<usize>) -> Option<&Source> {
+        self.0.iter().find(|source| (source.start..=source.padded.len()).contains(&span.start))
+    }
+
+    pub(super) fn is_users(&self, span: Range<usize>) -> bool {
+        self.source(&span).is_some_and(|source| source.trust == Trust::User)
+    }
+
+    /// Resolves a path against the folder of the file that it is written in.
+    pub(super) fn resolve(&self, path: &Spanned<String>) -> PathBuf {
+        self.source(&path.span()).map_or(Path::new(""), |source| &source.folder).join(path.get_ref())
+    }
+
+    pub(super) fn last_name(&self) -> &str {
+        self.0.last().map_or("the config", |source| &source.name)
+    }
+
+    /// An error that starts with `file:line:column`. It does not quote the line, which may hold a secret.
+    pub(super) fn error(&self, span: Range<usize>, message: impl AsRef<str>) -> Error {
+        let Some(source) = self.source(&span) else { return Error::invalid(message.as_ref()) };
+        let before = String::from_utf8_lossy(&source.padded.as_bytes()[source.start..span.start]);
+        let (line, column) =
+            (1 + before.matches('\n').count(), 1 + before.rsplit('\n').next().unwrap_or_default().chars().count());
+        Error::invalid(format!("{}:{line}:{column}: {}", source.name, message.as_ref()))
+    }
+
+    /// `more_keys` were taken out of the table before it was read, and may be suggested too.
+    pub(super) fn toml_error(&self, error: &toml::de::Error, fallback: Range<usize>, more_keys: &[&str]) -> Error {
+        self.error(error.span().unwrap_or(fallback), one_line(reword(error.message(), more_keys), 800))
+    }
+}
+
+/// Turns serde's list of what it expected into a suggestion.
+fn reword(message: &str, more_keys: &[&str]) -> String {
+    let unknown = |(prefix, what)| {
+        let rest = message.strip_prefix(prefix)?;
+        Some((rest.split_once("`, expected").or(rest.split_once("`, there are no"))?, what))
+    };
+    let Some(((name, expected), what)) =
+        [("unknown field `", "key"), ("unknown variant `", "value")].into_iter().find_map(unknown)
+    else {
+        return match message {
+            "invalid type: map, expected a sequence" => {
+                "expected a list here; a task's header is [[task]], with two brackets".into()
+            }
+            _ => message.replace("a sequence", "a list").replace("missing field", "missing key"),
+        };
+    };
+    let known: Vec<_> =
+        expected.split('`').skip(1).step_by(2).chain(more_keys.iter().copied().filter(|_| what == "key")).collect();
+    let hint = match SYNONYMS.iter().find(|(theirs, ours)| *theirs == name && known.contains(ours)) {
+        Some((_, ours)) => format!("did you mean `{ours}`?"),
+        None => suggest(name, known),
+    };
+    format!("unknown {what} `{}`; {hint}", one_line(name, 70))
+}
+
+/// Tables merge key by key. Any other value, a list too, replaces the earlier one.
+fn merge<'a>(into: &mut DeTable<'a>, from: DeTable<'a>) {
+    for (key, mut value) in from {
+        if let (Some(DeValue::Table(mut earlier)), DeValue::Table(later)) =
+            (into.remove(&key).map(Spanned::into_inner), value.get_mut())
+        {
+            merge(&mut earlier, std::mem::take(later));
+            *later = earlier;
+        }
+        into.insert(key, value);
+    }
+}

@@ -1,0 +1,91 @@
+//! Turns a task's table into a [`Task`].
+
+use std::fs::File;
+
+use sandfan_core::text::one_line;
+use sandfan_core::{Context, Resources, Result};
+use sandfan_runner::Task;
+use toml::Spanned;
+
+use super::Config;
+use super::schema::TaskTable;
+use super::sources::read_text;
+
+fn value<T>(setting: Option<Spanned<T>>) -> Option<T> {
+    setting.map(Spanned::into_inner)
+}
+
+impl Config {
+    pub(super) fn task(&self, own: &Spanned<TaskTable>) -> Result<Task> {
+        let mut task = self.work(own)?;
+        let table = own.get_ref().clone().or(&self.defaults);
+        let provider = self.forced_provider.clone().or(value(table.provider.clone()));
+        if let Some((name, Err(error))) = table
+            .provider
+            .as_ref()
+            .zip(provider.as_ref().and_then(|name| self.providers.get(name)).map(|found| &found.provider))
+        {
+            return Err(self.sources.error(name.span(), error.message()));
+        }
+        task = provider.into_iter().fold(task, Task::provider);
+        task = value(table.after).into_iter().flat_map(|names| names.0).fold(task, Task::after);
+        task = value(table.collect).into_iter().flat_map(|names| names.0).fold(task, Task::collect);
+        task = value(table.pass_env).into_iter().flat_map(|names| names.0).fold(task, Task::pass_env);
+        // An empty line turns a default off.
+        task = value(table.prepare).into_iter().filter(|line| !line.is_empty()).fold(task, Task::prepare);
+        task = value(table.verify).into_iter().filter(|line| !line.is_empty()).fold(task, Task::verify);
+        task = value(table.timeout).into_iter().fold(task, |task, limit| task.timeout(limit.0));
+        task = value(table.max_file_size).into_iter().fold(task, |task, size| task.max_file_size(size.0));
+        let env = [self.defaults.env.clone(), table.env].into_iter().filter_map(value).flatten();
+        task = env.fold(task, |task, (name, text)| task.env(name, text.0));
+
+        let mut resources = Resources::default();
+        resources.cpus = value(table.cpus);
+        resources.memory = value(table.memory).map(|size| size.0);
+        resources.gpu = value(table.gpu).map(|gpu| gpu.0);
+        resources.network = value(table.network).unwrap_or_default();
+        resources.ports = value(table.ports).into_iter().flatten().collect();
+        Ok(task.resources(resources))
+    }
+
+    /// The task with only its id and its work. The defaults give the work only if the task names none.
+    fn work(&self, own: &Spanned<TaskTable>) -> Result<Task> {
+        let (table, span) = (own.get_ref(), own.span());
+        let id =
+            table.id.as_ref().ok_or_else(|| self.sources.error(span.clone(), "the task has no `id`: give it one"))?;
+        let fault =
+            |span, message: &str| self.sources.error(span, format!("task `{}`: {message}", one_line(id.get_ref(), 70)));
+        let names_work = table.run.is_some() || table.prompt.is_some() || table.prompt_file.is_some();
+        let TaskTable { run, prompt, prompt_file, .. } = if names_work { table } else { &self.defaults };
+        let prompt = match (run, prompt, prompt_file) {
+            (Some(line), None, None) => {
+                return match &table.agent {
+                    Some(agent) => Err(fault(agent.span(), "`run` needs no agent: remove `agent`, or use `prompt`")),
+                    None => Ok(Task::shell(id.get_ref(), line.get_ref())),
+                };
+            }
+            (None, Some(prompt), None) => prompt.get_ref().clone(),
+            (None, None, Some(file)) => {
+                let path = self.sources.resolve(file);
+                let name = path.display().to_string();
+                let text =
+                    File::open(path).context(|| format!("cannot read {name}")).and_then(|file| read_text(&name, file));
+                text.map_err(|error| {
+                    fault(file.span(), &format!("{error:#} (`prompt_file` is relative to this file)"))
+                })?
+            }
+            (None, None, None) => {
+                return Err(fault(span, "it has nothing to do: give it `prompt`, `prompt_file` or `run`"));
+            }
+            _ => {
+                let last =
+                    [run, prompt, prompt_file].into_iter().flatten().map(Spanned::span).max_by_key(|span| span.start);
+                return Err(fault(last.unwrap_or(span), "give it only one of `prompt`, `prompt_file` and `run`"));
+            }
+        };
+        match table.agent.as_ref().or(self.defaults.agent.as_ref()) {
+            Some(agent) => Ok(Task::prompt(id.get_ref(), agent.get_ref(), prompt)),
+            None => Err(fault(span, "a prompt needs an agent: add `agent = \"claude\"` to it, or to [defaults]")),
+        }
+    }
+}

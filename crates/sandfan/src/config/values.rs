@@ -1,0 +1,137 @@
+//! Values that people write in more than one way.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::time::Duration;
+
+use sandfan_core::text::one_line;
+use sandfan_core::{Error, Gpu, Result};
+use serde::de::{self, Deserialize, Deserializer};
+
+/// Parses a duration as config files write it: `90s`, `30m`, `1h 30m`.
+pub fn parse_duration(text: &str) -> Result<Duration> {
+    let parsed = text.trim().parse::<jiff::SignedDuration>().ok().and_then(|signed| Duration::try_from(signed).ok());
+    parsed.filter(|duration| !duration.is_zero()).ok_or_else(|| {
+        let fix = "write a number above zero with a unit, as in \"90s\", \"30m\" or \"1h 30m\"";
+        Error::invalid(format!("{:?} is not a duration: {fix}", one_line(text, 70)))
+    })
+}
+
+/// A value that is parsed from text, and may be written bare if it is a number or a boolean.
+pub(super) trait FromText: Sized {
+    const EXPECTED: &str;
+
+    fn from_text(text: &str) -> Result<Self>;
+
+    /// A bare `0.10` would reach us as `0.1`.
+    fn from_float(number: f64) -> Result<Self> {
+        Err(Error::invalid(format!("expected {}; put {number} in quotes", Self::EXPECTED)))
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Parsed<T>(pub(super) T);
+
+impl<'de, T: FromText> Deserialize<'de> for Parsed<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Visitor<T>(PhantomData<T>);
+
+        impl<T: FromText> de::Visitor<'_> for Visitor<T> {
+            type Value = T;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str(T::EXPECTED)
+            }
+
+            fn visit_str<E: de::Error>(self, text: &str) -> Result<T, E> {
+                T::from_text(text).map_err(E::custom)
+            }
+
+            fn visit_i64<E: de::Error>(self, number: i64) -> Result<T, E> {
+                self.visit_str(&number.to_string())
+            }
+
+            fn visit_f64<E: de::Error>(self, number: f64) -> Result<T, E> {
+                T::from_float(number).map_err(E::custom)
+            }
+
+            fn visit_bool<E: de::Error>(self, value: bool) -> Result<T, E> {
+                self.visit_str(&value.to_string())
+            }
+        }
+
+        deserializer.deserialize_any(Visitor(PhantomData)).map(Self)
+    }
+}
+
+impl FromText for Duration {
+    const EXPECTED: &str = "a duration, such as \"30m\"";
+
+    fn from_text(text: &str) -> Result<Self> {
+        parse_duration(text)
+    }
+}
+
+impl FromText for Gpu {
+    const EXPECTED: &str = "a GPU, such as \"A100\", \"H100:2\" or a count";
+
+    fn from_text(text: &str) -> Result<Self> {
+        text.parse()
+    }
+}
+
+impl FromText for String {
+    const EXPECTED: &str = "text";
+
+    fn from_text(text: &str) -> Result<Self> {
+        Ok(text.into())
+    }
+}
+
+/// A size in bytes.
+impl FromText for u64 {
+    const EXPECTED: &str = "a size, such as \"50MB\" or \"2GiB\"";
+
+    fn from_text(text: &str) -> Result<Self> {
+        let size = text.trim().parse::<bytesize::ByteSize>().ok().map(|size| size.as_u64()).filter(|&bytes| bytes > 0);
+        size.ok_or_else(|| Error::invalid(format!("{:?} is not {}", one_line(text, 70), Self::EXPECTED)))
+    }
+}
+
+/// How many run at once.
+impl FromText for usize {
+    const EXPECTED: &str = "a whole number from 1 up";
+
+    fn from_text(text: &str) -> Result<Self> {
+        let count = text.trim().parse().ok().filter(|&count| count > 0);
+        count.ok_or_else(|| Error::invalid(format!("{} is not {}", one_line(text, 70), Self::EXPECTED)))
+    }
+}
+
+/// A list of names, where one name needs no brackets.
+#[derive(Clone, Debug)]
+pub(super) struct Names(pub(super) Vec<String>);
+
+impl<'de> Deserialize<'de> for Names {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Visitor;
+
+        impl<'de> de::Visitor<'de> for Visitor {
+            type Value = Vec<String>;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("a list of names, such as [\"one\", \"two\"]")
+            }
+
+            fn visit_str<E: de::Error>(self, name: &str) -> Result<Self::Value, E> {
+                Ok(vec![name.into()])
+            }
+
+            fn visit_seq<A: de::SeqAccess<'de>>(self, names: A) -> Result<Self::Value, A::Error> {
+                Vec::deserialize(de::value::SeqAccessDeserializer::new(names))
+            }
+        }
+
+        deserializer.deserialize_any(Visitor).map(Self)
+    }
+}

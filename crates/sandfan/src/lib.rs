@@ -1,0 +1,32 @@
+//! One [`Workspace`] trait that behaves the same on every backend, and a [`runner`] that fans coding
+//! agents out over them and brings each one's work back as a git branch.
+//!
+//! ```no_run
+//! use sandfan::{Command, Config, Source, Spec, Workspace, AnyWorkspace};
+//!
+//! # async fn example() -> sandfan::Result<()> {
+//! let provider = Config::discover(".").await?.default_provider()?;
+//! let workspace = AnyWorkspace::create(&provider, &Spec::new(Source::head("."))).await?;
+//! workspace.exec(&Command::new("cargo").arg("fmt")).await?;
+//! println!("{} files changed", workspace.fetch_diff().await?.files.len());
+//! workspace.destroy().await
+//! # }
+//! ```
+//!
+//! Each provider is a cargo feature. Only `worktree` is on by default. The contract that all of
+//! them keep is in the documentation of [`Workspace`] and [`Provider`].
+
+mod config;
+mod registry;
+
+pub use config::{Config, ConfigBuilder, parse_duration};
+pub use registry::{Kind, ProviderContext, Registry};
+#[doc(inline)]
+pub use sandfan_agents as agents;
+pub use sandfan_core::*;
+pub use sandfan_git::{History, Repo};
+#[doc(inline)]
+pub use sandfan_runner as runner;
+#[cfg(feature = "worktree")]
+#[doc(inline)]
+pub use sandfan_worktree as worktree;

@@ -1,0 +1,63 @@
+//! Programs that `scripts/test` installs for the tests.
+
+use std::io::{BufRead, BufReader, Write};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+
+/// The source of the scripted model server, a Python program.
+pub const MODEL_SERVER: &str = include_str!("../scripted_model.py");
+
+/// Where `scripts/test` puts what it installs.
+pub fn tools_dir() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap().join("target/tools")
+}
+
+/// Says loudly that a test cannot run. Where `CI` is set, that fails the test.
+pub fn left_out<T>(what: &str) -> Option<T> {
+    assert!(std::env::var_os("CI").is_none(), "{what} is missing, and CI leaves nothing out");
+    let test = std::thread::current().name().unwrap_or("a test").to_owned();
+    // The test harness captures `eprintln!`, but not this.
+    writeln!(std::io::stderr(), "\nLEFT OUT: {test} needs {what}; see scripts/test").ok();
+    None
+}
+
+/// Our own copy of Claude Code.
+pub fn claude() -> Option<PathBuf> {
+    let program = tools_dir().join("claude/claude_agent_sdk/_bundled/claude");
+    Some(program).filter(|program| program.exists()).or_else(|| left_out("Claude Code"))
+}
+
+/// The variables that point Claude Code at a scripted server on this loopback port, and nowhere else.
+pub fn claude_environment(port: u16) -> Vec<(&'static str, String)> {
+    let server = format!("http://127.0.0.1:{port}");
+    let off = ["CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "DISABLE_TELEMETRY", "DISABLE_AUTOUPDATER"];
+    let mut variables =
+        vec![("ANTHROPIC_BASE_URL", server.clone()), ("HTTPS_PROXY", server), ("NO_PROXY", "127.0.0.1".into())];
+    variables.extend(off.map(|name| (name, "1".into())));
+    variables
+}
+
+/// The scripted model server, on loopback until it is dropped.
+#[derive(Debug)]
+pub struct ModelServer {
+    child: Child,
+    /// Its port.
+    pub port: u16,
+}
+
+impl ModelServer {
+    /// Starts a server that answers no prompt until it has seen this many at once.
+    pub fn start(at_once: usize) -> Self {
+        let mut python = Command::new("python3");
+        let mut child =
+            python.args(["-c", MODEL_SERVER, "0", &at_once.to_string()]).stdout(Stdio::piped()).spawn().unwrap();
+        let port = BufReader::new(child.stdout.take().unwrap()).lines().next().unwrap().unwrap().parse().unwrap();
+        Self { child, port }
+    }
+}
+
+impl Drop for ModelServer {
+    fn drop(&mut self) {
+        self.child.kill().and_then(|()| self.child.wait()).ok();
+    }
+}
