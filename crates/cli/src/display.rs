@@ -5,6 +5,7 @@ mod summary;
 
 use std::collections::HashSet;
 use std::io::IsTerminal;
+use std::time::{Duration, Instant};
 
 use futures::StreamExt;
 use sandfan::runner::{Event, Phase, Run, RunState, TaskStatus};
@@ -22,12 +23,30 @@ fn tone(status: TaskStatus) -> Tone {
     }
 }
 
+/// Keeps quick steps, and most of a slow one's news, out of a log.
+pub(crate) struct Throttle(Instant);
+
+impl Throttle {
+    pub(crate) fn new() -> Self {
+        Self(Instant::now())
+    }
+
+    pub(crate) fn is_due(&mut self) -> bool {
+        let is_due = self.0.elapsed() > Duration::from_secs(2);
+        if is_due {
+            self.0 = Instant::now();
+        }
+        is_due
+    }
+}
+
 /// Shows the run's events on stderr until it ends.
 pub(crate) async fn watch(mut run: Run) -> RunState {
     let is_capable = std::env::var_os("TERM").is_some_and(|term| term != "dumb");
     let mut board = (std::io::stderr().is_terminal() && is_capable).then(Board::new);
     // Every task of a run gets the same warnings about the code.
     let mut said = HashSet::new();
+    let mut progress = Throttle::new();
     while let Some(event) = run.next().await {
         let line = match &event {
             Event::RunStarted { tasks, base, .. } => {
@@ -48,7 +67,10 @@ pub(crate) async fn watch(mut run: Run) -> RunState {
             Event::Phase { task, phase: phase @ (Phase::Prepare | Phase::Verify), .. } => {
                 Some((Tone::Plain, format!("[{task}]"), phase.to_string()))
             }
-            Event::Activity { task, text, .. } => Some((Tone::Plain, format!("[{task}]"), text.clone())),
+            Event::Progress { .. } if !progress.is_due() => None,
+            Event::Activity { task, text, .. } | Event::Progress { task, text, .. } => {
+                Some((Tone::Plain, format!("[{task}]"), text.clone()))
+            }
             _ => None,
         };
         let say = line.map(|(tone, label, text)| move || note(tone, &label, text));

@@ -13,7 +13,7 @@ use crate::mask::{Masker, looks_secret};
 use crate::plan::Work;
 use crate::runner::Pool;
 use crate::schedule::{Ending, Shared};
-use crate::{Event, Outcome, Phase, Task, TaskStatus, WorkspaceRecord};
+use crate::{Event, Outcome, Phase, Saved, Task, TaskStatus, WorkspaceRecord};
 
 pub(crate) struct Attempt {
     pub(crate) shared: Arc<Shared>,
@@ -119,7 +119,9 @@ impl Attempt {
             shared.workspaces.spec(record).resources(self.task.resources.clone()).cancel_with(shared.cancel.clone());
         let spec = spec.on_progress(move |news| match news {
             Progress::Warning(text) => shared.recorder.notice(&task, text),
-            Progress::Step(text) => _ = shared.recorder.activity(&task, text),
+            Progress::Step(text) => {
+                _ = shared.recorder.mention(text.len(), Event::Progress { task: task.clone(), text })
+            }
             _ => {}
         });
         self.shared.workspaces.create(&self.pool.provider, record, &spec).await
@@ -208,7 +210,10 @@ impl Attempt {
         let message = format!("{subject}\n\nSandfan-Task: {}/{}", self.shared.stored.id(), self.task.id);
         let options = DiffOptions::default().message(message).max_file_size(self.task.max_file_size);
         let artifacts = self.shared.stored.artifacts(&self.task.id);
-        let announce = |saved| self.shared.recorder.record(Event::Saved { task: self.task.id.clone(), saved });
+        let announce = |mut saved: Saved| {
+            saved.notices.drain(..).for_each(|text| self.notice(text));
+            self.shared.recorder.record(Event::Saved { task: self.task.id.clone(), saved });
+        };
         self.shared.workspaces.save_into(workspace, record, options, &artifacts, announce).await?;
         if let Err(error) = self.keep_conversation(workspace, session).await {
             self.notice(format!("the agent's conversation was not kept: {error:#}"));

@@ -38,13 +38,21 @@ pub enum Event {
         /// The phase.
         phase: Phase,
     },
-    /// A line of a task's output, or news of a slow step. It is not in the journal, and a listener
-    /// that falls far behind misses some; the task's logs have every byte.
+    /// A line of a task's output. It is not in the journal, and a listener that falls far behind
+    /// misses some; the task's logs have every byte.
     #[non_exhaustive]
     Activity {
         /// The task.
         task: String,
         /// The line.
+        text: String,
+    },
+    /// What a task's provider is busy with, such as pulling an image. It is not in the journal.
+    #[non_exhaustive]
+    Progress {
+        /// The task.
+        task: String,
+        /// The step.
         text: String,
     },
     /// Something that the user should know.
@@ -199,7 +207,8 @@ pub struct Saved {
     pub artifacts: Vec<String>,
     /// Included files, usually secrets, that a commit on the branch holds.
     pub committed_secrets: Vec<String>,
-    /// What the user should know about the above.
+    /// What the user should know about the above. In a run, these come as [`Event::Notice`]s instead.
+    #[serde(skip)]
     pub notices: Vec<String>,
 }
 

@@ -67,10 +67,11 @@ impl Recorder {
         self.record(Event::Notice { task: Some(task.into()), text: text.into() });
     }
 
-    /// Tells the listener, unless it is too far behind. Returns whether it was told.
-    pub(crate) fn activity(&self, task: &str, text: String) -> bool {
-        let Ok(room) = self.room.clone().try_acquire_many_owned((text.len() / 1024 + 1) as u32) else { return false };
-        self.listener.send((Event::Activity { task: task.into(), text }, Some(room))).ok();
+    /// Tells only the listener of an event with this much text, unless it is too far behind.
+    /// Returns whether it was told.
+    pub(crate) fn mention(&self, bytes: usize, event: Event) -> bool {
+        let Ok(room) = self.room.clone().try_acquire_many_owned((bytes / 1024 + 1) as u32) else { return false };
+        self.listener.send((event, Some(room))).ok();
         true
     }
 

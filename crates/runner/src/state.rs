@@ -110,7 +110,6 @@ impl RunState {
                 (task.branch, task.commit) = (saved.branch, saved.commit);
                 (task.files, task.insertions, task.deletions) = (saved.files, saved.insertions, saved.deletions);
                 (task.artifacts, task.committed_secrets) = (saved.artifacts, saved.committed_secrets);
-                task.notices.extend(saved.notices);
             }
             Event::TaskEnded { task, outcome } => {
                 let task = &mut tasks[*positions.get(&task)?];
@@ -119,7 +118,7 @@ impl RunState {
             }
             Event::Destroyed { task } => tasks[*positions.get(&task)?].workspace = None,
             Event::RunEnded => self.ended = true,
-            Event::Activity { .. } => {}
+            Event::Activity { .. } | Event::Progress { .. } => {}
         }
         Some(())
     }

@@ -14,7 +14,7 @@ use tokio::sync::watch;
 
 use crate::attempt::Attempt;
 use crate::mask::Masker;
-use crate::{LogStream, Outcome, Phase, TaskStatus};
+use crate::{Event, LogStream, Outcome, Phase, TaskStatus};
 
 /// How long a cancelled command gets to clean up.
 const STOP_GRACE: Duration = Duration::from_secs(5);
@@ -43,7 +43,9 @@ impl Log {
             None => self.masker.finish(),
         };
         let Self { transcript, missed, .. } = self;
-        let tell = |text| attempt.shared.recorder.activity(&attempt.task.id, text);
+        let tell = |text: String| {
+            attempt.shared.recorder.mention(text.len(), Event::Activity { task: attempt.task.id.clone(), text })
+        };
         let mut show = |event| match event {
             AgentEvent::Notice { text, .. } => attempt.notice(text),
             event => *missed += u64::from(!tell(event.to_string())),

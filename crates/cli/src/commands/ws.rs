@@ -4,12 +4,15 @@ mod exec;
 mod find;
 mod list;
 
+use std::sync::Mutex;
+
 use sandfan::runner::{Runs, Saved, Workspaces};
 use sandfan::{Error, ErrorKind, LeftBehindReason, Progress, Provider, Spec, Workspace};
 use serde_json::json;
 
 use self::find::Found;
 use crate::args::{Create, Target, Ws};
+use crate::display::Throttle;
 use crate::exit::{self, Exit, Failure};
 use crate::output::{Tone, note, print, print_json};
 use crate::project;
@@ -41,9 +44,12 @@ async fn create(args: Create, json: bool) -> Exit {
     spec = args.lifetime.into_iter().fold(args.gpu.into_iter().fold(spec, Spec::gpu), Spec::lifetime);
     provider.validate(&spec)?;
     provider.check().await.map_err(Failure::usage)?;
-    let spec = spec.cancel_with(cancel_on_interrupt()?).on_progress(|news| match news {
+    let throttle = Mutex::new(Throttle::new());
+    let spec = spec.cancel_with(cancel_on_interrupt()?).on_progress(move |news| match news {
         Progress::Warning(text) => note(Tone::Warning, "warning:", text),
-        Progress::Step(text) => note(Tone::Plain, "create:", text),
+        Progress::Step(text) if throttle.lock().is_ok_and(|mut throttle| throttle.is_due()) => {
+            note(Tone::Plain, "create:", text)
+        }
         _ => {}
     });
     match workspaces.create(&provider, &record, &spec).await {

@@ -43,7 +43,7 @@ impl Board {
                 self.set_phase(task, Phase::Create);
             }
             Event::Phase { task, phase, .. } => self.set_phase(task, *phase),
-            Event::Activity { task, text, .. } if !text.trim().is_empty() => {
+            Event::Activity { task, text, .. } | Event::Progress { task, text, .. } if !text.trim().is_empty() => {
                 self.lines.get(task).inspect(|(line, _)| line.set_message(one_line(text, 300)));
             }
             Event::TaskEnded { task, .. } => {

@@ -36,7 +36,7 @@ fn any_layout_works() {
         ("git clone -q --bare . ../bare.git; git -C ../bare.git worktree add -q ../tree", "../tree"),
         ("git init -q --separate-git-dir ../elsewhere", "."),
         ("git checkout -q --detach", "."),
-        ("git clone -q . \"../it's a \\$(repo):é\n\"; ln -s ../it* ../link", "../link"),
+        ("git clone -q . \"../it's a \\$(repo):é\n\"; ln -s $TOP/it* ../link", "../link"),
         (
             "git config uploadpack.allowFilter true; commit_all two; git clone -q --filter=blob:none file://$PWD ../partial",
             "../partial",
