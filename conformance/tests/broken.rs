@@ -229,6 +229,10 @@ impl Jobs for Broken<AnyWorkspace> {
     fn attach(&self, id: &JobId) -> Job {
         self.0.jobs().attach(id)
     }
+
+    async fn kill_all(&self) -> Result<()> {
+        self.0.jobs().kill_all().await
+    }
 }
 
 async fn verdict(fault: Fault, check: &str, seconds: u64) -> Vec<CheckStatus> {

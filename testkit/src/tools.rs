@@ -2,7 +2,9 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
+
+use crate::server::Server;
 
 /// The source of the scripted model server, a Python program.
 pub const MODEL_SERVER: &str = include_str!("../scripted_model.py");
@@ -40,7 +42,7 @@ pub fn claude_environment(port: u16) -> Vec<(&'static str, String)> {
 /// The scripted model server, on loopback until it is dropped.
 #[derive(Debug)]
 pub struct ModelServer {
-    child: Child,
+    _server: Server,
     /// Its port.
     pub port: u16,
 }
@@ -52,12 +54,6 @@ impl ModelServer {
         let mut child =
             python.args(["-c", MODEL_SERVER, "0", &at_once.to_string()]).stdout(Stdio::piped()).spawn().unwrap();
         let port = BufReader::new(child.stdout.take().unwrap()).lines().next().unwrap().unwrap().parse().unwrap();
-        Self { child, port }
-    }
-}
-
-impl Drop for ModelServer {
-    fn drop(&mut self) {
-        self.child.kill().and_then(|()| self.child.wait()).ok();
+        Self { _server: Server(child), port }
     }
 }

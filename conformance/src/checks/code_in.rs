@@ -183,15 +183,17 @@ async fn submodules_arrive_and_their_changes_are_named(cx: Cx) -> Outcome {
     ensure_eq!(sh(&workspace, "cat lib/*/inner.txt; git status --porcelain").await?, "inner");
     ensure!(workspace.fetch_diff().await?.left_behind.is_empty(), "an untouched submodule counts as changed");
     let edits =
-        "echo outer >>notes.txt; cd lib/*/; echo committed >>inner.txt; git commit -qam inner; echo new >new.txt";
+        "echo outer >>notes.txt; cd lib/*/; echo committed >>inner.txt; git commit -qam inner; echo new >new.txt
+        git init -q nested; echo deep >nested/deep.txt";
     sh(&workspace, edits).await?;
     let diff = workspace.fetch_diff().await?;
     ensure_eq!(paths(&diff), ["notes.txt"]);
     let left: Vec<_> = diff.left_behind.iter().map(|left| (left.path.to_str(), left.reason)).collect();
     ensure_eq!(left, [(Some("lib/sub module"), LeftBehindReason::Submodule)]);
     let patch = workspace.files().download(&diff.left_behind[0].rescue, 1 << 20).await?;
-    let rescued = repo.sh_on(r#"cd lib/*/ && git apply "$top/input" && cat inner.txt new.txt"#, &patch).await?;
-    ensure_eq!(rescued, "inner\ncommitted\nnew");
+    let rescued =
+        repo.sh_on(r#"cd lib/*/ && git apply "$top/input" && cat inner.txt new.txt nested/*"#, &patch).await?;
+    ensure_eq!(rescued, "inner\ncommitted\nnew\ndeep");
     Ok(())
 }
 

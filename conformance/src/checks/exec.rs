@@ -88,7 +88,10 @@ async fn the_longest_argument_works_and_a_longer_one_is_refused(cx: Cx) -> Outco
 
 async fn malformed_commands_are_refused(cx: Cx) -> Outcome {
     let workspace = cx.shared().await?;
-    for command in [Command::new(""), Command::new("echo").arg("a\0b"), Command::new("true").env("a=b; c", "")] {
+    let reserved = Command::new("true").env("sf_program", "x");
+    for command in
+        [reserved, Command::new(""), Command::new("echo").arg("a\0b"), Command::new("true").env("a=b; c", "")]
+    {
         ensure_eq!(kind(workspace.exec(&command).await), Some(ErrorKind::InvalidInput));
     }
     Ok(())

@@ -18,6 +18,8 @@ checks![
     a_command_that_signals_its_group_hits_only_itself,
     dropping_a_process_kills_it,
     destroy_ends_every_process,
+    a_command_that_stops_its_group_still_times_out,
+    kill_all_ends_every_process_and_leaves_the_workspace,
 ];
 
 /// Prints the pids of a tree that resists: it ignores `TERM`, and has a plain child, one in a new
@@ -157,5 +159,20 @@ async fn destroy_ends_every_process(cx: Cx) -> Outcome {
     if !cx.provider().capabilities().has(Capability::Isolation) {
         ensure_eq!(living(&cx.shared().await?, &pids).await?, "");
     }
+    Ok(())
+}
+
+async fn a_command_that_stops_its_group_still_times_out(cx: Cx) -> Outcome {
+    let frozen = Command::shell(format!("kill -STOP 0; sleep {FOREVER}")).timeout(Duration::from_secs(2));
+    ensure!(cx.shared().await?.exec(&frozen).await?.status.timed_out(), "it did not time out");
+    Ok(())
+}
+
+async fn kill_all_ends_every_process_and_leaves_the_workspace(cx: Cx) -> Outcome {
+    let workspace = cx.fresh().await?;
+    let (_process, pids) = start_tree(&workspace).await?;
+    let pids = pids + &sh(&workspace, format!("env -i sleep {FOREVER} & echo $!")).await?;
+    workspace.jobs().kill_all().await?;
+    ensure_eq!(living(&workspace, &pids).await?, "");
     Ok(())
 }

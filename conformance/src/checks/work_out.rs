@@ -1,4 +1,5 @@
 use sandfan_core::{AnyWorkspace, ChangeKind, Diff, DiffOptions, ErrorKind, FileChange, LeftBehindReason, Workspace};
+use sandfan_git::Repo;
 
 use super::Outcome;
 use super::helpers::{deliver, kind, paths, sh};
@@ -27,6 +28,12 @@ checks![
     the_options_set_the_message_the_patch_and_the_limit,
     new_files_past_the_size_limit_are_left_behind_by_name,
     by_products_stay_out_until_they_are_changed,
+    git_finds_no_repository_above_the_work_tree,
+    a_submodule_that_exists_only_here_arrives_as_files,
+    work_that_is_not_under_head_is_not_lost,
+    an_unreadable_folder_is_not_taken_for_an_empty_one,
+    a_by_product_never_displaces_work,
+    harmless_faults_in_history_do_not_block_the_import,
 ];
 
 /// Makes `edits` in a workspace and `plain` in a clone on the host. The diff must hold the tree that
@@ -263,4 +270,68 @@ async fn by_products_stay_out_until_they_are_changed(cx: Cx) -> Outcome {
     ensure_eq!(paths(&workspace.fetch_diff().await?), ["generated", "work"]);
     ensure_eq!(sh(&workspace, "cat lock*").await?, "x");
     Ok(())
+}
+
+async fn git_finds_no_repository_above_the_work_tree(cx: Cx) -> Outcome {
+    let workspace = cx.start(cx.repo("").await?.head()).await?;
+    ensure_eq!(sh(&workspace, "rm -rf .git; cd src; git rev-parse --git-dir 2>/dev/null || echo none").await?, "none");
+    Ok(())
+}
+
+async fn a_submodule_that_exists_only_here_arrives_as_files(cx: Cx) -> Outcome {
+    let workspace = cx.fresh().await?;
+    let edits = "git init -q n; echo y >n/y; git -C n add y; git -C n -c user.name=n -c user.email=e@x commit -qm y
+        git config -f .gitmodules submodule.n.path n; git add -A 2>/dev/null";
+    sh(&workspace, edits).await?;
+    ensure_eq!(paths(&workspace.fetch_diff().await?), [".gitmodules", "n/y"]);
+    Ok(())
+}
+
+/// Each piece of work must be named as left behind, or be in the host's repository already.
+async fn work_that_is_not_under_head_is_not_lost(cx: Cx) -> Outcome {
+    let repo = cx.repo("").await?;
+    let workspace = cx.start(repo.head()).await?;
+    let edits = r#"echo stashed >version; echo untracked >new; git stash -qu
+        git checkout -qb side; echo branched >version; git commit -qam side; git checkout -q --detach HEAD~
+        for word in early late; do echo $word >$word; git add $word; git commit -qm $word; done
+        ! git rebase -q --exec false HEAD~2 2>/dev/null"#;
+    sh(&workspace, edits).await?;
+    let diff = workspace.fetch_diff().await?;
+    let mut kept = repo.sh("git log -p -m --branches --glob='refs/stash*' --").await?;
+    for left in &diff.left_behind {
+        kept += &String::from_utf8_lossy(&workspace.files().read(&left.rescue).await?);
+    }
+    let lost: Vec<_> =
+        ["+stashed", "+untracked", "+branched", "+late"].into_iter().filter(|line| !kept.contains(line)).collect();
+    ensure_eq!((paths(&diff), lost), (vec!["early".into()], vec![]));
+    Ok(())
+}
+
+async fn an_unreadable_folder_is_not_taken_for_an_empty_one(cx: Cx) -> Outcome {
+    let workspace = cx.fresh().await?;
+    sh(&workspace, "mkdir locked; echo work >locked/file; chmod 000 locked").await?;
+    // Root can read it all the same.
+    ensure!(
+        workspace.fetch_diff().await.map_or(true, |diff| paths(&diff) == ["locked/file"]),
+        "its work was passed over"
+    );
+    Ok(())
+}
+
+async fn a_by_product_never_displaces_work(cx: Cx) -> Outcome {
+    let workspace = cx.fresh().await?;
+    sh(&workspace, "rm -r version src").await?;
+    workspace.fetch_diff_with(&DiffOptions::default().set_aside()).await?;
+    sh(&workspace, "mkdir version; echo x >version/in; echo x >src").await?;
+    ensure_eq!(paths(&workspace.fetch_diff().await?), ["src", "src/main.rs", "version", "version/in"]);
+    Ok(())
+}
+
+async fn harmless_faults_in_history_do_not_block_the_import(cx: Cx) -> Outcome {
+    let repo = cx.repo("").await?;
+    let workspace = cx.start(repo.head()).await?;
+    let odd = r#"git update-ref HEAD "$(git cat-file commit HEAD | sed "s/^parent .*/parent $(git rev-parse HEAD)/; s/^author.*/&0/" |
+        git hash-object -t commit -w --literally --stdin)""#;
+    sh(&workspace, odd).await?;
+    Ok(Repo::discover(repo.path()).await?.import(&workspace.fetch_diff().await?).await?)
 }

@@ -120,6 +120,19 @@ pub(crate) enum Ws {
     Create(Create),
     /// Run a command in a workspace, and exit as it does (125 if it cannot be run).
     Exec(Exec),
+    /// Open a terminal in a workspace.
+    Shell(Shell),
+    /// Copy a file or a folder into or out of a workspace.
+    #[command(after_help = "Examples:\n  sandfan ws cp data.csv try:inputs/\n  sandfan ws cp try:dist ./dist")]
+    Cp(Cp),
+    /// Print the URL of a server in a workspace. Where that takes a tunnel, hold it open.
+    Url {
+        #[command(flatten)]
+        target: Target,
+        /// The server's port.
+        #[arg(value_parser = clap::value_parser!(u16).range(1..))]
+        port: u16,
+    },
     /// Print a workspace's changes as a patch.
     Diff(Target),
     /// List workspaces.
@@ -184,4 +197,24 @@ pub(crate) struct Exec {
     /// The program and its arguments, after `--`.
     #[arg(required = true, trailing_var_arg = true)]
     pub(crate) argv: Vec<OsString>,
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Shell {
+    #[command(flatten)]
+    pub(crate) target: Target,
+    /// A program to run in place of the shell, after `--`.
+    #[arg(trailing_var_arg = true)]
+    pub(crate) argv: Vec<OsString>,
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Cp {
+    /// A path on this machine, or ID:PATH in a workspace.
+    pub(crate) from: OsString,
+    /// The other of the two.
+    pub(crate) to: OsString,
+    /// The workspace's provider, if this repository has no record of it.
+    #[arg(long)]
+    pub(crate) provider: Option<String>,
 }

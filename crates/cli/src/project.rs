@@ -20,7 +20,10 @@ struct ReferenceConfig {
 /// The suite's reference provider shows how a plan behaves on a remote backend, with no daemon.
 fn reference_kind() -> Kind {
     Kind::new(reference::KIND, |config: ReferenceConfig, _| {
-        let root = config.root.map_or_else(|| sandfan::user_state_dir().map(|state| state.join("reference")), Ok)?;
+        let root = config.root.map_or_else(
+            || sandfan::user_state_dir().map(|state| state.join("reference")),
+            |root| Ok(sandfan::expand_home(&root)),
+        )?;
         Ok(ReferenceProvider::with_code_in(root, CodeIn::new().history(config.history).include(config.include)))
     })
 }

@@ -1,4 +1,4 @@
-//! Ctrl-C, and the signals that mean the same: a closed terminal, and a supervisor's `TERM`.
+//! Ctrl-C, and the signals that mean the same: Ctrl-\, a closed terminal, and a supervisor's `TERM`.
 
 use sandfan::{Cancel, Context, Result};
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -6,19 +6,25 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use crate::output::{Tone, note};
 
 /// From its creation on, these signals no longer end the process.
-pub(crate) struct Interrupts([Signal; 3]);
+pub(crate) struct Interrupts([Signal; 4]);
 
 impl Interrupts {
     pub(crate) fn catch() -> Result<Self> {
         let catch = |kind| signal(kind).context(|| "cannot catch signals");
-        Ok(Self([catch(SignalKind::interrupt())?, catch(SignalKind::terminate())?, catch(SignalKind::hangup())?]))
+        Ok(Self([
+            catch(SignalKind::interrupt())?,
+            catch(SignalKind::terminate())?,
+            catch(SignalKind::hangup())?,
+            catch(SignalKind::quit())?,
+        ]))
     }
 
     pub(crate) async fn next(&mut self) -> sandfan::Signal {
-        let [interrupt, terminate, hangup] = &mut self.0;
+        let [interrupt, terminate, hangup, quit] = &mut self.0;
         tokio::select! {
             _ = interrupt.recv() => sandfan::Signal::Interrupt,
             _ = terminate.recv() => sandfan::Signal::Terminate,
+            _ = quit.recv() => sandfan::Signal::Terminate,
             _ = hangup.recv() => sandfan::Signal::Hangup,
         }
     }

@@ -204,8 +204,11 @@ impl Command {
         admit(&|| "the working directory".into(), cwd.as_encoded_bytes(), 0)
     }
 
-    /// Refuses a variable name that a POSIX shell would drop.
+    /// Refuses a variable name that a POSIX shell would drop, or that starts with `sf_`.
     pub fn validate_env_name(name: &str) -> Result<()> {
+        if name.starts_with("sf_") {
+            return Err(Error::invalid("names that start with `sf_` are sandfan's own: rename the variable"));
+        }
         let starts_well = name.starts_with(|first: char| !first.is_ascii_digit());
         if starts_well && name.chars().all(|char| char.is_ascii_alphanumeric() || char == '_') {
             return Ok(());

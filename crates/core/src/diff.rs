@@ -98,7 +98,7 @@ pub enum ChangeKind {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct LeftBehind {
-    /// The file or submodule, from the root of the work tree.
+    /// The file or submodule, from the root of the work tree, or else a relative name for the work.
     pub path: PathBuf,
     /// Why it is not in the commit.
     pub reason: LeftBehindReason,
@@ -121,6 +121,10 @@ pub enum LeftBehindReason {
     TooLarge,
     /// Changes inside a submodule. The rescue is a patch to apply there.
     Submodule,
+    /// Work that `HEAD` does not lead to and that would go with the workspace: a branch
+    /// (`heads/NAME`), a stash (`stash/ID`) or what an unfinished rebase started from
+    /// (`rebase/orig-head`). The rescue is a patch for the base.
+    OffHead,
 }
 
 /// Options for [`fetch_diff_with`](crate::Workspace::fetch_diff_with).

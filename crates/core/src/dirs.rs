@@ -1,4 +1,4 @@
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use crate::{Error, Result};
 
@@ -17,4 +17,9 @@ pub fn user_state_dir() -> Result<PathBuf> {
 /// The user's `sandfan` folder for config: under `XDG_CONFIG_HOME`, or `~/.config`. It may not exist.
 pub fn user_config_dir() -> Result<PathBuf> {
     xdg_dir("XDG_CONFIG_HOME", ".config")
+}
+
+/// Replaces a leading `~` by the user's home folder, as a shell would.
+pub fn expand_home(path: &Path) -> PathBuf {
+    path.strip_prefix("~").ok().and_then(|rest| Some(std::env::home_dir()?.join(rest))).unwrap_or_else(|| path.into())
 }

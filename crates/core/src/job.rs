@@ -32,6 +32,10 @@ pub trait Jobs: Send + Sync {
     /// Returns the job `id`, with no I/O. If it was never started, the job's methods fail with
     /// [`NotFound`](crate::ErrorKind::NotFound).
     fn attach(&self, id: &JobId) -> Job;
+
+    /// Kills every job and command, with all that they left in the background, and returns once
+    /// they are dead. The workspace stays usable, and nothing changes its files any more.
+    async fn kill_all(&self) -> Result<()>;
 }
 
 /// How many bytes of each stream a reader already has.

@@ -44,7 +44,7 @@ pub use cancel::Cancel;
 pub use capability::{Capabilities, Capability};
 pub use command::{Command, EnvValue, Stdin};
 pub use diff::{ChangeKind, Diff, DiffOptions, FileChange, LeftBehind, LeftBehindReason};
-pub use dirs::{user_config_dir, user_state_dir};
+pub use dirs::{expand_home, user_config_dir, user_state_dir};
 pub use error::{Context, Error, ErrorKind, Result};
 pub use features::{Checkpoints, Endpoint, Ports, Pty, Snapshot, Snapshots, TerminalSize};
 pub use files::Files;

@@ -192,7 +192,7 @@ impl Code {
         }
         if let Some(included) = &self.included {
             let script = Script::new(include_str!("sh/include.sh")).flag("sf_linked", self.packing.linked);
-            launcher.run(&script.input(included.clone()).repeatable()).await?;
+            launcher.set_up(&script.input(included.clone()).repeatable()).await?;
         }
         Ok(())
     }

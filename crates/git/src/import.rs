@@ -21,6 +21,19 @@ const MAX_OBJECT: u64 = 1024 * 1024 * 1024;
 /// Fewer objects than this are stored loose, as `git fetch` does, so that packs do not pile up.
 const UNPACK_LIMIT: u32 = 100;
 
+/// Faults that old tools left in real histories, and that cannot hurt anyone.
+const HARMLESS: [&str; 9] = [
+    "badDate",
+    "badEmail",
+    "badName",
+    "badTimezone",
+    "missingEmail",
+    "missingSpaceBeforeDate",
+    "missingSpaceBeforeEmail",
+    "zeroPaddedDate",
+    "zeroPaddedFilemode",
+];
+
 impl Repo {
     /// Adds the commits of `diff` to the repository, and moves no ref.
     ///
@@ -59,9 +72,9 @@ impl Repo {
 async fn unpack(git: impl Fn(&'static str) -> Git, pack: &Payload) -> Result<()> {
     let header = pack.clone().split_to(12).ok_or_else(|| corrupt("no pack"))?.bytes().await?;
     let count = header.last_chunk().copied().map_or(0, u32::from_be_bytes);
-    let verb =
-        if count < UNPACK_LIMIT { "unpack-objects -q --strict" } else { "index-pack --stdin --strict --fix-thin" };
-    let unpack = git(verb).env("GIT_ALLOC_LIMIT", (MAX_OBJECT + 1024 * 1024).to_string());
+    let verb = if count < UNPACK_LIMIT { "unpack-objects -q" } else { "index-pack --stdin --fix-thin" };
+    let strict = format!("--strict={}", HARMLESS.map(|fault| format!("{fault}=ignore")).join(","));
+    let unpack = git(verb).arg(strict).env("GIT_ALLOC_LIMIT", (MAX_OBJECT + 1024 * 1024).to_string());
     let outcome = unpack.input(pack.clone()).outcome().await?;
     match one_line(&outcome.stderr, 600) {
         _ if outcome.code == Some(0) => Ok(()),

@@ -5,7 +5,8 @@ use std::ffi::OsString;
 use std::io::{self, BufWriter};
 use std::path::{Path, PathBuf};
 
-use sandfan_core::{Context, Payload, Result};
+use sandfan_core::{Context, Error, Payload, Result};
+use sandfan_process::{Launcher, Script};
 
 use crate::base::Base;
 use crate::command::{blocking, temporary_file};
@@ -52,6 +53,25 @@ pub(crate) async fn pack(base: &Base, rules: &[OsString], skip: &Path) -> Result
     let files = Content::Open(files.await.context(|| "cannot copy an included file")?);
     let entries = [("list", Content::Bytes(list)), ("exclude", Content::Bytes(exclude)), ("files.tar", files)];
     archive(entries.map(|(name, content)| (name.to_owned(), content)).into()).await.map(Some)
+}
+
+/// Runs `save`, which takes a snapshot, while the workspace's included files are parked in its
+/// [`run`](sandfan_process::Layout::run) folder. They are put back whatever happens.
+pub async fn without_included_files<T: Send + 'static>(
+    launcher: &Launcher,
+    save: impl Future<Output = Result<T>> + Send + 'static,
+) -> Result<T> {
+    let script = |step| Script::new(include_str!("sh/park.sh")).then(step).repeatable();
+    let (launcher, park, restore) = (launcher.clone(), script("sf_park"), script("sf_restore"));
+    let steps = tokio::spawn(async move {
+        let saved = async {
+            launcher.run(&park).await.map(drop)?;
+            save.await
+        }
+        .await;
+        launcher.run(&restore).await.and(saved)
+    });
+    steps.await.map_err(|error| Error::other("cannot take a snapshot").with_source(error))?
 }
 
 /// Keeps the mode and the time, but not the owner: root would restore it.

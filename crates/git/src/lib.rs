@@ -20,6 +20,7 @@ mod work_out;
 mod worktrees;
 
 pub use code_in::{Code, CodeIn, History};
+pub use include::without_included_files;
 pub use repo::Repo;
 pub use settings::FALLBACK_IDENTITY;
 pub use work_out::fetch_diff;

@@ -5,7 +5,7 @@ use sandfan_core::{Context, Error, ErrorKind, FileChange, ObjectId, Payload, Res
 use sandfan_process::{Local, Shell};
 
 use crate::command::{Git, capture_script, parse_object};
-use crate::listing::{parse_changes, path_of};
+use crate::listing::{parse_changes, path_of, records};
 
 /// A git repository on the host. No method touches the user's files, index, stash, `HEAD` or config.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -118,6 +118,12 @@ impl Repo {
             .var("sf_work", self.work_tree().ok_or_else(bare)?)
             .var("sf_tmp", std::path::absolute(scratch.path()).context(|| "cannot find the current folder")?);
         parse_object(&Shell::new(Local::default()).run(&script).await?)
+    }
+
+    /// The files of the checkout that are tracked or not ignored, from its root.
+    pub async fn files(&self) -> Result<Vec<PathBuf>> {
+        let listing = self.git("ls-files -z --cached --others --exclude-standard --deduplicate").run().await?;
+        Ok(records(&listing).map(path_of).collect())
     }
 
     fn diff(&self, format: &[&str], from: &ObjectId, to: &ObjectId) -> Git {

@@ -75,11 +75,11 @@ async fn assemble(launcher: &Launcher, parts: Vec<Payload>) -> Result<Diff> {
         diff.left_behind.push(LeftBehind::new(path.clone(), LeftBehindReason::TooLarge, layout.work().join(path)));
     }
     for record in records(&listing(rescued).await?) {
-        let named =
-            split_once(record, b' ').and_then(|(name, path)| Some((str::from_utf8(name).ok()?.parse().ok()?, path)));
-        let (name, path): (ObjectId, _) = named.ok_or_else(|| corrupt("a malformed list of submodules"))?;
-        let rescue = layout.run().join(format!("submodule-{name}.patch"));
-        diff.left_behind.push(LeftBehind::new(safe_path(path)?, LeftBehindReason::Submodule, rescue));
+        let reason = if record[0] == b'S' { LeftBehindReason::Submodule } else { LeftBehindReason::OffHead };
+        let named = split_once(&record[1..], b' ')
+            .and_then(|(name, path)| Some((str::from_utf8(name).ok()?.parse().ok()?, path)));
+        let (name, path): (ObjectId, _) = named.ok_or_else(|| corrupt("a malformed list of patches"))?;
+        diff.left_behind.push(LeftBehind::new(safe_path(path)?, reason, layout.run().join(format!("{name}.patch"))));
     }
     Ok(diff)
 }

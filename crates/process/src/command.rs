@@ -3,14 +3,15 @@
 use std::path::Path;
 
 use futures::StreamExt;
-use sandfan_core::{Command, Process, Pty, Result, Stdin, TerminalSize, async_trait};
+use sandfan_core::{Command, Error, Output, Process, Pty, Result, Stdin, TerminalSize, async_trait};
 use tokio::io::AsyncWriteExt;
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::call::{Call, new_token, wrap};
 use crate::files::anchored;
 use crate::running::Running;
 use crate::transport::Input;
-use crate::{BOOT, Channel, Launcher, Script, quote};
+use crate::{BOOT, Channel, Launcher, Reader, Script, quote};
 
 const OOM_COUNTERS: &str = "/sys/fs/cgroup/memory.events /sys/fs/cgroup/memory/memory.oom_control";
 
@@ -22,10 +23,18 @@ pub(crate) fn command_marker(token: &str) -> String {
 impl Launcher {
     /// [`Workspace::stream`](sandfan_core::Workspace::stream).
     pub async fn stream(&self, command: &Command) -> Result<Process> {
-        self.start_command(command).await.map_err(self.blame("exec"))
+        self.start_command(command, Reader::Paced).await.map_err(self.blame("exec"))
     }
 
-    async fn start_command(&self, command: &Command) -> Result<Process> {
+    /// [`Workspace::exec`](sandfan_core::Workspace::exec), which may share a connection where `stream` cannot.
+    pub async fn exec(&self, command: &Command) -> Result<Output> {
+        let process = self.start_command(command, Reader::Eager).await.map_err(self.blame("exec"))?;
+        // In a task of its own, the output is read even while our caller is not polled.
+        let collect = AbortOnDropHandle::new(tokio::spawn(process.wait_with_output(command.get_output_limit())));
+        collect.await.map_err(|error| Error::other("cannot collect a command's output").with_source(error))?
+    }
+
+    async fn start_command(&self, command: &Command, reader: Reader) -> Result<Process> {
         command.validate()?;
         let token = new_token();
         let stdin = command.get_stdin().clone();
@@ -44,7 +53,7 @@ impl Launcher {
             exec "$0" -c "$sf_boot""#;
         let lines = [self.markers(&token).then(restart).line(), script.line()].concat();
 
-        let Channel { mut input, output, .. } = self.shell.transport.open().await?;
+        let Channel { mut input, output, .. } = self.shell.transport.open_for(reader).await?;
         let running = Running::new(self.clone(), token.clone(), None);
         let mut call = Call::new(output, &token, false);
         let greeting = {
@@ -115,6 +124,8 @@ impl Launcher {
         let restart =
             format!(r#"[ -n "${marker}" ] || {{ export {}=1 {marker}=1; exec sh "$0"; }}"#, self.place.marker);
         let script = Script::default().raw(restart.as_bytes()).then(r#"rm -f "$0"; export TERM=xterm-256color"#);
+        // Some backends can size a terminal only once its program runs.
+        let script = script.raw(format!("stty rows {} columns {} 2>/dev/null", size.rows, size.columns).as_bytes());
         let script = script.join(&self.wrap_command(command, &token, true, ":", "sf_linger() { :; }"));
         let path = self.place.layout.run().join(format!("terminal.{token}"));
         let store = Script::new(r#"umask 077; sf_receive "$path""#).var("path", &path).repeatable();

@@ -102,7 +102,8 @@ impl Folders {
 
     /// [`Provider::remove`](sandfan_core::Provider::remove).
     pub async fn remove(&self, id: &WorkspaceId) -> Result<()> {
-        self.launcher(id).await?.shut_down().await?;
-        self.shell.run(&self.script(id, include_str!("sh/remove_folder.sh")).await?).await.map(drop)
+        let script = self.script(id, r#"[ -e "$folder/sandfan-workspace" ] || exit 0"#).await?;
+        let script = script.join(&self.launcher(id).await?.killer(true)).then(include_str!("sh/remove_folder.sh"));
+        self.shell.run(&script).await.map(drop)
     }
 }

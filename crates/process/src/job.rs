@@ -11,7 +11,7 @@ use crate::call::new_token;
 use crate::command::command_marker;
 use crate::frames::parse_status;
 use crate::shell::{converse, drain};
-use crate::{Launcher, Script};
+use crate::{Launcher, Reader, Script};
 
 /// `sleep` takes no more on some systems.
 const MAX_SECONDS: Duration = Duration::from_secs(i32::MAX as u64);
@@ -40,6 +40,10 @@ impl Jobs for Launcher {
     fn attach(&self, id: &JobId) -> Job {
         Job::new(SpooledJob { launcher: self.clone(), id: id.clone() })
     }
+
+    async fn kill_all(&self) -> Result<()> {
+        self.shell.run(&self.killer(false)).await.map(drop).map_err(self.blame("kill"))
+    }
 }
 
 #[derive(Clone)]
@@ -65,7 +69,7 @@ impl SpooledJob {
             let token = new_token();
             let script = self.wrapper(command, &token);
             let lines = [self.launcher.markers(&token).then(detach).line(), script.line()].concat();
-            drain(converse(shell.transport.open().await?, lines, script.input, &token, true), 0).await
+            drain(converse(shell.transport.open_for(Reader::Eager).await?, lines, script.input, &token, true), 0).await
         };
         shell.retrying(&self.located(), attempt).await.map(drop)
     }

@@ -1,10 +1,12 @@
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytes::Bytes;
 use sandfan_core::{Error, Payload, Result, WorkspaceId, digest};
 
+use crate::shell::{MAX_ANSWER, drain};
 use crate::{Script, Shell};
 
 /// Where a workspace is on its machine. Both paths are absolute, and neither holds the other.
@@ -97,11 +99,19 @@ impl Launcher {
         &self.place.layout
     }
 
-    /// Makes the workspace's folders if they are missing, then runs `script` as [`run`](Self::run) does.
+    /// Makes the workspace's folders if they are missing, then runs `script` as [`run`](Self::run)
+    /// does. Before a repeat it kills every process there, since the first try may still be at work.
     pub async fn set_up(&self, script: &Script) -> Result<Bytes> {
         let make = r#"(umask 077; mkdir -p "$sf_state/run/scratch") && mkdir -p "$sf_work" ||
             sf_fail other "cannot make the workspace's folders""#;
-        self.shell.run(&self.located().then(make).join(&self.inside(script))).await
+        let (script, is_repeat) = (self.located().then(make).join(&self.inside(script)), AtomicBool::new(false));
+        let attempt = || async {
+            if is_repeat.swap(true, Ordering::Relaxed) {
+                self.shell.run(&self.killer(false)).await?;
+            }
+            drain(self.shell.start(&script).await?, MAX_ANSWER).await?.bytes().await
+        };
+        self.shell.retrying(&script, attempt).await
     }
 
     /// Runs one of our own scripts, as [`Shell::run`] does. `$sf_work` and `$sf_state` are set, and
@@ -118,13 +128,12 @@ impl Launcher {
     /// Kills every process of the workspace, and returns once they are dead. New commands are
     /// refused from then on.
     pub async fn shut_down(&self) -> Result<()> {
-        let stop = r#"
-            [ ! -d "$sf_state/run" ] || mv "$sf_state/run" "$sf_state/over"
-            [ ! -r "$sf_state/over/commands" ] || while read -r sf_sign sf_pid _; do
-              [ "$sf_sign" != + ] || sf_leaders="$sf_leaders $sf_pid"
-            done <"$sf_state/over/commands"
-            sf_stop KILL 0"#;
-        self.shell.run(&self.stopper(&self.place.marker).then(stop).repeatable()).await.map(drop)
+        self.shell.run(&self.killer(true)).await.map(drop)
+    }
+
+    /// The script that kills every process of the workspace, and that first closes it if `for_good`.
+    pub(crate) fn killer(&self, for_good: bool) -> Script {
+        self.stopper(&self.place.marker).then(include_str!("sh/kill_all.sh")).flag("sf_for_good", for_good).repeatable()
     }
 
     /// Says in an error that it came from this provider, during `operation`.

@@ -27,4 +27,4 @@ pub use local::{Local, REPOSITORY_VARIABLES};
 pub use locks::IdLocks;
 pub use script::{Script, quote};
 pub use shell::Shell;
-pub use transport::{BOOT, Channel, Frame, Quirks, Resize, Transport};
+pub use transport::{BOOT, Channel, Frame, Quirks, Reader, Resize, Transport};

@@ -10,10 +10,10 @@ use sandfan_core::{Chunk, Error, Payload, PayloadWriter, Result};
 use tokio::io::AsyncWriteExt;
 
 use crate::call::{Call, failure, keep_end, new_token, wrap};
-use crate::{Channel, Script, Transport};
+use crate::{Channel, Reader, Script, Transport};
 
 /// The most that [`Shell::run`] accepts on stdout.
-const MAX_ANSWER: u64 = 64 * 1024 * 1024;
+pub(crate) const MAX_ANSWER: u64 = 64 * 1024 * 1024;
 
 /// Pauses between tries, which give up after about two minutes.
 pub(crate) fn backoff() -> ExponentialBuilder {
@@ -60,10 +60,14 @@ impl Shell {
 
     /// Starts `script`. It sees end of input when the call is dropped.
     pub(crate) async fn start(&self, script: &Script) -> Result<Call> {
+        self.start_for(Reader::Eager, script).await
+    }
+
+    pub(crate) async fn start_for(&self, reader: Reader, script: &Script) -> Result<Call> {
         let token = new_token();
         let hooks = Script::new("sf_before() { :; }; sf_after() { :; }").then(self.linger_until_read());
         let line = wrap(&token, false, &hooks, script).line();
-        Ok(converse(self.transport.open().await?, line, script.input.clone(), &token, false))
+        Ok(converse(self.transport.open_for(reader).await?, line, script.input.clone(), &token, false))
     }
 
     /// Defines `sf_linger` for a shell whose stdin stays open until its output has been read.

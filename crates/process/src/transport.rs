@@ -20,6 +20,12 @@ pub trait Transport: Send + Sync + 'static {
     /// a failed call is safe to repeat.
     async fn open(&self) -> Result<Channel>;
 
+    /// Like [`open`](Self::open), for output that is read in the given way. Only a transport whose
+    /// channels share a connection, and cannot wait one by one, needs to tell readers apart.
+    async fn open_for(&self, _reader: Reader) -> Result<Channel> {
+        self.open().await
+    }
+
     /// Starts `sh SCRIPT` on a new terminal. The channel needs [`Channel::with_resize`].
     async fn open_terminal(&self, _script: &Path, _size: TerminalSize) -> Result<Channel> {
         Err(Error::new(ErrorKind::Unsupported, "this provider has no terminals"))
@@ -29,6 +35,19 @@ pub trait Transport: Send + Sync + 'static {
     fn quirks(&self) -> Quirks {
         Quirks::default()
     }
+}
+
+/// How a channel's output will be read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Reader {
+    /// At any pace, as on any channel from [`Transport::open`].
+    Paced,
+    /// As fast as it comes, so the channel need not be able to wait alone.
+    Eager,
+    /// At any pace, by a reader that can resume. Rather than wait, the channel may fail with
+    /// [`ErrorKind::Transport`].
+    Resumable,
 }
 
 /// How a [`Transport`] differs from a plain remote shell. Everything is off by default.
@@ -86,11 +105,6 @@ impl Channel {
     pub fn with_resize(mut self, resize: impl Resize) -> Self {
         self.resize = Some(Arc::new(resize));
         self
-    }
-
-    /// Takes the channel apart, for a transport that wraps another.
-    pub fn into_parts(self) -> (impl AsyncWrite + Send + Unpin, impl Stream<Item = Result<Frame>> + Send + Unpin) {
-        (self.input, self.output)
     }
 }
 

@@ -103,6 +103,10 @@ async fn rescue(workspace: &AnyWorkspace, diff: &Diff, folder: &Path, saved: &mu
                 target.as_mut_os_string().push(".patch");
                 format!("changes in the submodule {name} are not on the branch; their patch is")
             }
+            LeftBehindReason::OffHead => {
+                target.as_mut_os_string().push(".patch");
+                format!("the work in {name} was not under HEAD, so it is not on the branch; its patch is")
+            }
             _ => format!("{name} is too large for the branch (see max_file_size); it is"),
         };
         let content = workspace.files().download(&left.rescue, room).await?;

@@ -21,6 +21,9 @@ const STOP_GRACE: Duration = Duration::from_secs(5);
 /// How long an agent may live on after its result, and after a failure.
 const LINGER: (Duration, Duration) = (Duration::from_secs(10), Duration::from_secs(1));
 
+/// How long past its timeout a job may run before we conclude that it cannot enforce it.
+const OVERDUE: Duration = Duration::from_secs(10);
+
 /// One stream of a step: masked, stored, and read for activity.
 struct Log {
     path: PathBuf,
@@ -84,6 +87,7 @@ impl Log {
 enum Stopped {
     Cancelled,
     AfterResult,
+    Overdue,
 }
 
 impl Attempt {
@@ -110,8 +114,8 @@ impl Attempt {
         };
         stdout.push(self, None).await;
         stderr.push(self, None).await;
-        if stopped.is_some() || end.is_err() {
-            // The command's end is not that of its children, and none may write while we save.
+        if phase == Phase::Run || stopped.is_some() || end.is_err() {
+            // None of the command's children may write what the branch would then lack.
             self.stop(&job).await.ok();
         }
         let session = stdout.transcript.session().map(Into::into);
@@ -125,7 +129,7 @@ impl Attempt {
         let name = if phase == Phase::Run { String::new() } else { format!("`{phase}` ") };
         let (task_status, error) = match (status.cause(), verdict.error) {
             _ if stopped == Some(Stopped::Cancelled) => (TaskStatus::Cancelled, Some("the run was cancelled".into())),
-            (ExitCause::TimedOut, _) => {
+            (cause, _) if cause == ExitCause::TimedOut || stopped == Some(Stopped::Overdue) => {
                 let limit = jiff::SignedDuration::try_from(self.task.timeout.unwrap_or_default()).unwrap_or_default();
                 (TaskStatus::TimedOut, Some(format!("{name}timed out after {limit:#}")))
             }
@@ -166,18 +170,22 @@ impl Attempt {
         }
     }
 
-    /// Stops the job if the run is cancelled or the agent outstays its result. Returns only if that fails.
+    /// Stops the job if the run is cancelled, or if it outstays its result or its timeout.
+    /// Returns only if that fails.
     async fn stop_when_due(
         &self,
         job: &Job,
         mut linger: watch::Receiver<Option<Duration>>,
         stopped: &mut Option<Stopped>,
     ) -> Result<()> {
+        let mut overdue =
+            std::pin::pin!(tokio::time::sleep(self.task.timeout.unwrap_or_default().saturating_add(OVERDUE)));
         *stopped = Some(loop {
             let limit = *linger.borrow_and_update();
             tokio::select! {
                 () = self.shared.cancel.cancelled() => break Stopped::Cancelled,
                 () = tokio::time::sleep(limit.unwrap_or_default()), if limit.is_some() => break Stopped::AfterResult,
+                () = &mut overdue, if self.task.timeout.is_some() => break Stopped::Overdue,
                 _ = linger.changed() => {}
             }
         });

@@ -17,6 +17,7 @@
 //! them keep is in the documentation of [`Workspace`] and [`Provider`].
 
 mod config;
+pub mod copy;
 mod registry;
 
 pub use config::{Config, ConfigBuilder, parse_duration};
@@ -24,9 +25,15 @@ pub use registry::{Kind, ProviderContext, Registry};
 #[doc(inline)]
 pub use sandfan_agents as agents;
 pub use sandfan_core::*;
+#[cfg(feature = "docker")]
+#[doc(inline)]
+pub use sandfan_docker as docker;
 pub use sandfan_git::{History, Repo};
 #[doc(inline)]
 pub use sandfan_runner as runner;
+#[cfg(feature = "ssh")]
+#[doc(inline)]
+pub use sandfan_ssh as ssh;
 #[cfg(feature = "worktree")]
 #[doc(inline)]
 pub use sandfan_worktree as worktree;

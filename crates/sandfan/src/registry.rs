@@ -75,6 +75,14 @@ impl Registry {
 impl Default for Registry {
     fn default() -> Self {
         let kinds: Vec<Kind> = vec![
+            #[cfg(feature = "docker")]
+            Kind::new(sandfan_docker::KIND, |config, context| {
+                sandfan_docker::DockerProvider::new(context.project, config)
+            })
+            .user_keys(sandfan_docker::DockerConfig::USER_KEYS),
+            #[cfg(feature = "ssh")]
+            Kind::new(sandfan_ssh::KIND, |config, _| sandfan_ssh::SshProvider::new(config))
+                .user_keys(sandfan_ssh::SshConfig::USER_KEYS),
             #[cfg(feature = "worktree")]
             Kind::new(sandfan_worktree::KIND, |config, context| {
                 Ok(sandfan_worktree::WorktreeProvider::new(context.project, config))

@@ -33,7 +33,13 @@ impl WorktreeProvider {
     pub fn new(project: impl Into<PathBuf>, config: WorktreeConfig) -> Self {
         let code_in = CodeIn::new().lfs(config.lfs).include(config.include);
         let (records, turns) = Default::default();
-        Self(Arc::new(Shared { project: project.into(), dir: config.dir, code_in, records, turns }))
+        Self(Arc::new(Shared {
+            project: project.into(),
+            dir: sandfan_core::expand_home(&config.dir),
+            code_in,
+            records,
+            turns,
+        }))
     }
 
     async fn records(&self) -> Result<&PathBuf> {
@@ -60,7 +66,7 @@ impl WorktreeProvider {
             None => {}
         }
         let code = self.0.code_in.pack_for_worktree(spec, &self.0.dir).await?;
-        let record = self.reserve(spec, &code)?;
+        let record = self.reserve(spec, &code, &state)?;
         record.write(&state).inspect_err(|_| drop(trees::remove(record.work.path())))?;
         let fill = async {
             let launcher = launcher(id, &record, &state)?;
@@ -78,7 +84,7 @@ impl WorktreeProvider {
     }
 
     /// Makes the empty folder `AGENT-NAME`, with the id added if another workspace has that name.
-    fn reserve(&self, spec: &Spec, code: &Code) -> Result<Record> {
+    fn reserve(&self, spec: &Spec, code: &Code, state: &Path) -> Result<Record> {
         let (id, labels) = (spec.get_id(), spec.get_labels());
         let repository = code.shared_repo().map(Repo::common_dir);
         let parent = match code.shared_repo() {
@@ -94,7 +100,7 @@ impl WorktreeProvider {
         let long = || trees::make(&parent.join([&named[..], &[id.as_str()]].concat().join("-")));
         let work = short.map_or_else(long, Ok).context(|| format!("cannot make a folder in {}", parent.display()))?;
         let settings = code.missing_settings().iter().map(|(key, value)| (key.to_string(), value.clone())).collect();
-        Ok(Record::new(labels.clone(), &work, repository, settings))
+        Ok(Record::new(state, labels.clone(), &work, repository, settings))
     }
 
     pub(crate) async fn discard(&self, id: &WorkspaceId) -> Result<()> {

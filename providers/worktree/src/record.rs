@@ -17,6 +17,8 @@ const READY: &str = "ready";
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Record {
     version: u32,
+    /// Where it was written. It differs once the repository has been copied or moved.
+    home: StoredPath,
     pub(crate) labels: Labels,
     pub(crate) work: StoredPath,
     /// The git directory that the worktree is registered in, if any.
@@ -47,9 +49,16 @@ impl StoredPath {
 }
 
 impl Record {
-    pub(crate) fn new(labels: Labels, work: &Path, repository: Option<&Path>, settings: Vec<(String, String)>) -> Self {
+    pub(crate) fn new(
+        home: &Path,
+        labels: Labels,
+        work: &Path,
+        repository: Option<&Path>,
+        settings: Vec<(String, String)>,
+    ) -> Self {
         Self {
             version: VERSION,
+            home: StoredPath::new(home),
             labels,
             work: StoredPath::new(work),
             repository: repository.map(StoredPath::new),
@@ -57,7 +66,8 @@ impl Record {
         }
     }
 
-    /// Reads the record in the state folder `state`, if there is one.
+    /// Reads the record in the state folder `state`, if there is one. A copy of a record is none:
+    /// its worktree belongs to the original.
     pub(crate) fn read(state: &Path) -> Result<Option<Self>> {
         let path = state.join(FILE);
         let json = match fs::read(&path) {
@@ -66,7 +76,14 @@ impl Record {
         };
         let unreadable = |why| Error::new(ErrorKind::Corrupt, format!("cannot read {}: {why}", path.display()));
         match serde_json::from_slice::<Self>(&json) {
-            Ok(record) if record.version == VERSION => Ok(Some(record)),
+            Ok(record) if record.version == VERSION => match record.home.path().canonicalize() {
+                Ok(home) => Ok(state.canonicalize().is_ok_and(|here| here == home).then_some(record)),
+                Err(_) if !path.exists() => Ok(None),
+                Err(_) => Err(Error::other(format!(
+                    "the repository has moved since the worktree {} was made: move it back to reach the worktree",
+                    record.work.path().display()
+                ))),
+            },
             Ok(_) => Err(unreadable("a newer sandfan wrote it".into())),
             Err(error) => Err(unreadable(error.to_string())),
         }

@@ -3,11 +3,13 @@
 mod exec;
 mod find;
 mod list;
+mod reach;
+mod shell;
 
 use std::sync::Mutex;
 
 use sandfan::runner::{Runs, Saved, Workspaces};
-use sandfan::{Error, ErrorKind, LeftBehindReason, Progress, Provider, Spec, Workspace};
+use sandfan::{Error, ErrorKind, Progress, Provider, Spec, Workspace};
 use serde_json::json;
 
 use self::find::Found;
@@ -23,6 +25,9 @@ pub(super) async fn dispatch(command: Ws, json: bool) -> Exit {
     match command {
         Ws::Create(args) => create(args, json).await,
         Ws::Exec(args) => exec::exec(args, json).await.map_err(as_exec),
+        Ws::Shell(args) => shell::shell(args).await.map_err(as_exec),
+        Ws::Cp(args) => reach::cp(args).await,
+        Ws::Url { target, port } => reach::url(target, port, json).await,
         Ws::Diff(target) => diff(target, json).await,
         Ws::Ls { provider } => list::list(provider, json).await,
         Ws::Destroy { target, discard } => destroy(target, discard, json).await,
@@ -62,11 +67,11 @@ async fn create(args: Create, json: bool) -> Exit {
 
 pub(super) async fn diff(target: Target, json: bool) -> Exit {
     let diff = Found::look_up(target).await?.attach().await?.fetch_diff().await?;
-    for left in diff.left_behind.iter().filter(|left| left.reason == LeftBehindReason::Submodule) {
+    for left in &diff.left_behind {
         note(
             Tone::Warning,
             "warning:",
-            format!("changes in the submodule {} are not in this patch", left.path.display()),
+            format!("the work in {} is not in this patch; `ws destroy` saves it", left.path.display()),
         );
     }
     let about = json!({ "base": diff.base, "commit": diff.commit, "tree": diff.tree });
@@ -115,6 +120,7 @@ async fn save(found: &Found) -> Result<Saved, Failure> {
         };
         let workspaces =
             Workspaces::new(found.repo.clone().ok_or_else(|| Error::other("there is no repository here to save in"))?);
+        workspace.jobs().kill_all().await?;
         let mut record = match found.record.clone() {
             Some(record) => record,
             None => workspaces.adopt(&found.provider_name, &workspace).await?,

@@ -8,7 +8,7 @@ use serde_json::json;
 use crate::{Sandfan, finish};
 
 /// `sandfan`, with `../bin` first on its `PATH`.
-fn with_own_programs(project: &Project, args: &[&str]) -> Command {
+pub(crate) fn with_own_programs(project: &Project, args: &[&str]) -> Command {
     let mut command = project.cli(args);
     command.env("PATH", format!("{}/bin:{}", project.top().display(), std::env::var("PATH").unwrap()));
     command

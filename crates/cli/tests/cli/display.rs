@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader, Read};
 
 use sandfan_testkit::{Project, wait_until};
 
-use crate::{SANDFAN, Sandfan, finish};
+use crate::{Sandfan, finish};
 
 const HOSTILE: &str = r"printf '\033]0;title\007\033[2Jvisible\n'";
 
@@ -43,10 +43,7 @@ fn a_terminal_gets_a_live_line_for_each_task() {
         "../plan.toml",
         format!("[[task]]\nid = 'live'\nrun = '''{HOSTILE}; until [ -e $TOP/go ]; do sleep 0.05; done'''"),
     );
-    let template = project.command(SANDFAN);
-    let variables = template.get_envs().map(|(name, value)| (name, value.unwrap()));
-    let run = pty_process::blocking::Command::new(SANDFAN).args(["run", "../plan.toml"]).current_dir(project.root());
-    let mut runner = run.env_clear().envs(variables).env("TERM", "xterm").spawn(device).unwrap();
+    let mut runner = project.on_terminal(&["run", "../plan.toml"]).spawn(device).unwrap();
 
     let (mut screen, mut buffer) = (String::new(), [0; 4096]);
     while let Ok(length @ 1..) = terminal.read(&mut buffer) {

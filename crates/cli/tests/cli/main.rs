@@ -5,9 +5,12 @@ mod agents;
 mod bad_input;
 mod conformance;
 mod display;
+mod docker;
 mod plans;
+mod reach;
 mod repositories;
 mod run;
+mod ssh;
 mod stopping;
 mod ws;
 
@@ -27,6 +30,13 @@ trait Sandfan {
     fn spawn(&self, args: &[&str]) -> Child {
         use std::os::unix::process::CommandExt;
         self.cli(args).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0).spawn().unwrap()
+    }
+
+    fn on_terminal(&self, args: &[&str]) -> pty_process::blocking::Command {
+        let plain = self.cli(args);
+        let command =
+            pty_process::blocking::Command::new(SANDFAN).args(args).current_dir(plain.get_current_dir().unwrap());
+        command.env_clear().envs(plain.get_envs().map(|(name, value)| (name, value.unwrap()))).env("TERM", "xterm")
     }
 
     /// Runs a plan that is kept outside the repository, with `--json`.

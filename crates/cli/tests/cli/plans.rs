@@ -106,11 +106,11 @@ fn later_sources_win_key_by_key() {
         "../home/.config/sandfan/config.toml",
         "[defaults.env]\nA = 'user'\nB = 'user'\nC = 'user'\nD = 'user'\n[providers.mine]\nkind = 'worktree'",
     );
-    project.write("sandfan.toml", "[defaults]\nenv = { B = 'repo', C = 'repo', D = 'repo' }\nprovider = 'mine'\n[providers.mine]\ndir = '../trees'");
+    project.write("sandfan.toml", "[defaults]\nenv = { B = 'repo', C = 'repo', D = 'repo' }\nprovider = 'mine'\n[providers.mine]\ndir = '~/trees'");
     let plan = "[defaults.env]\nC = 'plan'\nD = 'plan'\n".to_owned()
         + &task("t", "echo $A $B $C $D ${PWD#$TOP}", "env = { D = 4 }");
     assert_eq!(project.plan(&plan, &[]).exits(0).tasks("provider"), json!(["mine"]));
-    assert_eq!(project.run(&["logs", "t", "--raw"]).stdout(), "user repo plan 4 /trees/shell-t\n");
+    assert_eq!(project.run(&["logs", "t", "--raw"]).stdout(), "user repo plan 4 /home/trees/shell-t\n");
 }
 
 #[test]

@@ -45,7 +45,7 @@ fn failure_and_timeout_save() {
 
 #[test]
 fn an_interrupt_saves_and_exits_130() {
-    for interrupt in [Signal::INT, Signal::TERM, Signal::HUP] {
+    for interrupt in [Signal::INT, Signal::TERM, Signal::HUP, Signal::QUIT] {
         let project = Project::new();
         let tasks = [("first", "sleep 600", ""), ("queued", "", ""), ("later", "", "after = 'first'")];
         let runner = start(&project, &plan(&tasks), &["-j", "1"], "first");
@@ -135,4 +135,20 @@ fn closed_pipes_cost_no_work() {
     project.write("../go", "");
     finish(runner).exits(0);
     assert_saved(&project, &["talks"]);
+}
+
+#[test]
+fn a_task_that_freezes_its_own_supervisor_still_times_out() {
+    let project = Project::new();
+    let ran = project.plan(&plan(&[("frozen", "kill -STOP 0; sleep 600", "timeout = '3s'")]), &[]).exits(1);
+    assert_eq!(ran.tasks("status"), json!(["timed_out"]));
+    assert_saved(&project, &["frozen"]);
+}
+
+#[test]
+fn verify_sees_only_what_was_saved() {
+    let project = Project::new();
+    let writer = "(until [ -e go ]; do sleep 0.05; done; touch late) &";
+    project.plan(&plan(&[("t", writer, "verify = 'touch go; sleep 1; test ! -e late'")]), &[]).exits(0);
+    assert_saved(&project, &["t"]);
 }

@@ -96,3 +96,19 @@ fn a_tree_that_git_clean_deleted_costs_no_other_workspace() {
     assert_eq!(project.changed("agent/shell/same"), ["work"]);
     project.assert_tidy();
 }
+
+#[test]
+fn a_copied_or_moved_repository_costs_no_work() {
+    let project = Project::new();
+    project.run(&["ws", "create", "--name", "w"]).exits(0);
+    project.run(&["ws", "exec", "w", "--", "touch", "work"]).exits(0);
+    let destroy_in =
+        |folder: &str| Ran::from(project.cli(&["ws", "destroy", "w"]).current_dir(project.top().join(folder)));
+    project.sh("cp -a ../repo ../copy");
+    destroy_in("copy").exits(0);
+    project.sh("mv ../repo ../moved");
+    destroy_in("moved").exits(1).says(["has moved"]);
+    std::fs::rename(project.top().join("moved"), project.root()).unwrap();
+    destroy_in("repo").exits(0);
+    assert_eq!(project.changed("agent/shell/w"), ["work"]);
+}

@@ -20,8 +20,14 @@ sf_clear_flags() {
   [ -n "$sf_sparse" ] || sed -n "s/^[sS] [^$sf_tab]*$sf_tab//p" "$sf_tmp/entries" | sf_update --no-skip-worktree --stdin
 }
 
-# Writes `COMMIT PATH` for each submodule to $sf_tmp/submodules. A link to a nested repository
-# that neither the base nor .gitmodules knows is dropped, so that its files are found.
+# Prints the HEAD of the repository in that folder, if a remote has it too.
+sf_published() (
+  unset GIT_DIR GIT_WORK_TREE GIT_INDEX_FILE
+  cd "./$1" && [ -e .git ] && [ -n "$(sf_git for-each-ref --count=1 --contains HEAD refs/remotes)" ] && sf_git rev-parse HEAD
+) 2>/dev/null
+
+# Writes `COMMIT PATH` for each submodule to $sf_tmp/submodules. A new link counts only if it is in
+# .gitmodules and others can fetch its commit. Any other is dropped, so that its files are found.
 sf_sort_links() {
   : >"$sf_tmp/submodules"
   grep -q '^. 160000' "$sf_tmp/entries" || return 0
@@ -33,7 +39,7 @@ sf_sort_links() {
     set -- $(sf_git --literal-pathspecs ls-tree "${sf_base:-HEAD}" -- "$sf_path" 2>/dev/null | cut -f 1)
     if [ "$1" = 160000 ]; then
       printf '%s\n' "$3 $sf_path" >>"$sf_tmp/submodules"
-    elif grep -qxF -e "$sf_path" "$sf_tmp/registered"; then
+    elif grep -qxF -e "$sf_path" "$sf_tmp/registered" && sf_published "$sf_path" >/dev/null; then
       printf '%s\n' "$sf_link" >>"$sf_tmp/submodules"
     elif [ -e "$sf_path/.git" ]; then
       sf_git update-index --force-remove -- "$sf_path" || return
@@ -102,7 +108,9 @@ sf_stage() {
   sf_sparse=
   [ ! -e "$GIT_DIR/info/sparse-checkout" ] || [ "$(sf_git config --bool core.sparseCheckout)" != true ] || sf_sparse=1
   for _ in 1 2 3 4 5 6 7 8; do
-    sf_stage_once 2>"$sf_tmp/complaint" && return
+    sf_stage_once 2>"$sf_tmp/complaint" || continue
+    # Git only warns of a folder that it cannot read.
+    [ -s "$sf_tmp/complaint" ] && grep -q 'could not open directory.*Permission' "$sf_tmp/complaint" || return 0
   done
   cat "$sf_tmp/complaint" >&2
   sf_fail other "cannot read the work tree"

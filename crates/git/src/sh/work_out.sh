@@ -8,22 +8,27 @@ trap 'rm -rf "$sf_tmp"' EXIT
 read -r sf_base <"$sf_state/base" && sf_use "$sf_state/git" "$sf_work" ||
   sf_fail other "the workspace's git directory is gone, so its changes cannot be read"
 
+# sf_keep KIND NAME: lists the patch in $sf_tmp/rescue as left behind, unless it is empty.
+sf_keep() {
+  [ -s "$sf_tmp/rescue" ] || return 0
+  sf_hash=$(printf %s "$1$2" | sf_git hash-object --stdin) &&
+    mv "$sf_tmp/rescue" "$sf_state/run/$sf_hash.patch" && printf '%s%s %s\0' "$1" "$sf_hash" "$2" >>"$sf_tmp/rescued"
+}
+
 # sf_rescue PATH COMMIT: saves what changed in a submodule since that commit, as a patch.
 sf_rescue() (
   cd "$sf_work/$1" 2>/dev/null && [ -n "$(ls -A)" ] || exit 0
   sf_since=$(sf_git hash-object -t tree --stdin </dev/null)
   export GIT_WORK_TREE="$PWD" GIT_INDEX_FILE="$sf_tmp/inner-index"
-  rm -f "$GIT_INDEX_FILE"
+  rm -f "$GIT_INDEX_FILE" "$sf_tmp/new.before"
   if [ -e .git ] && sf_dir=$(unset GIT_DIR GIT_WORK_TREE; sf_git rev-parse --resolve-git-dir "$PWD/.git"); then
     GIT_DIR=$sf_dir
     sf_copy_index "$GIT_INDEX_FILE"
     sf_since=$(sf_git rev-parse -q --verify "$2^{commit}" || sf_git rev-parse -q --verify HEAD || echo "$sf_since")
   fi
-  sf_name=$(printf %s "$1" | sf_git hash-object --stdin)
-  sf_patch=$sf_state/run/submodule-$sf_name.patch
   sf_inner=$(sf_git ls-files -s -z | tr '\0' '\n' | sed -n "s/^160000 \([0-9a-f]*\) .$sf_tab/\1 /p")
-  sf_git add -A && sf_git diff-index --cached --binary --ignore-submodules "$sf_since" -- >"$sf_tmp/rescue" || exit
-  [ ! -s "$sf_tmp/rescue" ] || { mv "$sf_tmp/rescue" "$sf_patch" && printf '%s %s\0' "$sf_name" "$1" >>"$sf_tmp/rescued"; }
+  sf_open_nested && sf_git add -A &&
+    sf_git diff-index --cached --binary --ignore-submodules "$sf_since" -- >"$sf_tmp/rescue" && sf_keep S "$1" || exit
   [ -z "$sf_inner" ] || printf '%s\n' "$sf_inner" | while IFS= read -r sf_link; do
     sf_rescue "$1/${sf_link#* }" "${sf_link%% *}" || exit
   done
@@ -35,10 +40,7 @@ sf_settle_submodules() {
   while IFS= read -r sf_link; do
     sf_path=${sf_link#* } sf_at=${sf_link%% *}
     if [ -e "$sf_path/.git" ]; then
-      if sf_published=$(
-        unset GIT_DIR GIT_WORK_TREE GIT_INDEX_FILE
-        cd "./$sf_path" && [ -n "$(sf_git for-each-ref --count=1 --contains HEAD refs/remotes)" ] && sf_git rev-parse HEAD
-      ) 2>/dev/null; then sf_at=$sf_published; fi
+      sf_at=$(sf_published "$sf_path" || echo "$sf_at")
       sf_git update-index --add --cacheinfo 160000 "$sf_at" "$sf_path" || return
     fi
     sf_rescue "$sf_path" "$sf_at" </dev/null || return
@@ -50,12 +52,35 @@ sf_drop_by_products() {
   [ -n "$sf_set_aside" ] || [ -s "$sf_state/aside" ] || return 0
   sf_git diff-index --cached --no-renames --ignore-submodules=none "$sf_base" -- >"$sf_tmp/changes" || return
   [ -z "$sf_set_aside" ] || cp "$sf_tmp/changes" "$sf_state/aside" || return
-  sort "$sf_tmp/changes" "$sf_state/aside" | uniq -d |
-    sed "s/^:\([0-7]*\) [0-7]* \([0-9a-f]*\) [^$sf_tab]*/\1 \2/" | sf_update --index-info
+  # The other changes are made again afterwards, since a file and a folder displace each other.
+  {
+    sort "$sf_tmp/changes" "$sf_state/aside" | uniq -d | sed "s/^:\([0-7]*\) [0-7]* \([0-9a-f]*\) [^$sf_tab]*/\1 \2/"
+    sort "$sf_tmp/changes" "$sf_state/aside" "$sf_state/aside" | uniq -u |
+      sed "s/^:[0-7]* \([0-7]*\) [0-9a-f]* \([0-9a-f]*\) [^$sf_tab]*/\1 \2/"
+  } | sf_update --index-info
 }
 
 sf_is_ancestor() {
   [ "$1" = "$2" ] || sf_git merge-base --is-ancestor "$1" "$2"
+}
+
+# sf_rescue_commit NAME COMMIT: saves work that HEAD does not lead to, as a patch for the base.
+sf_rescue_commit() {
+  ! sf_is_ancestor "$2" "$sf_result" && [ "$(sf_git rev-parse "$2^{tree}")" != "$sf_tree" ] || return 0
+  {
+    sf_git diff-tree -r -p --binary "$sf_base" "$2" &&
+      case $1 in stash/*) ! sf_git rev-parse -q --verify "$2^3" >/dev/null || sf_git diff-tree -r -p --binary --root --no-commit-id "$2^3" ;; esac
+  } >"$sf_tmp/rescue" && sf_keep C "$1"
+}
+
+# A linked worktree's branches and stashes are in the user's repository already.
+sf_list_off_head() {
+  for sf_file in "$GIT_DIR"/rebase-*/orig-head "$GIT_DIR"/rebase-*/autostash; do
+    [ ! -f "$sf_file" ] || echo "rebase/${sf_file##*/} $(cat "$sf_file")"
+  done
+  [ ! -f "$GIT_DIR/commondir" ] || return 0
+  sf_git for-each-ref --format='%(refname:lstrip=1) %(objectname)' refs/heads
+  sf_git rev-list -g refs/stash -- 2>/dev/null | sed 's|^.\{7\}|stash/& &|'
 }
 
 sf_stage
@@ -75,6 +100,8 @@ if [ $# = 2 ] && [ "$sf_tree" = "$(sf_git rev-parse "$2^{tree}")" ]; then
 else
   sf_result=$(sf_commit "$sf_tree" "$@") || exit
 fi
+
+sf_list_off_head | while read -r sf_label sf_other; do sf_rescue_commit "$sf_label" "$sf_other" </dev/null || exit; done || exit
 
 echo "$sf_base $sf_result $sf_tree" >"$sf_tmp/ids"
 for sf_file in files patch pack touched included; do : >"$sf_tmp/$sf_file"; done

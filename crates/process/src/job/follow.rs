@@ -9,6 +9,7 @@ use futures::{StreamExt, TryStreamExt};
 use sandfan_core::{Chunk, Error, ErrorKind, JobEnd, JobEvent, JobEvents, Offsets, Result};
 
 use super::{SpooledJob, parse_end};
+use crate::Reader;
 use crate::call::Call;
 use crate::frames::{Deframer, garbled};
 use crate::shell::{backoff, drain};
@@ -126,7 +127,7 @@ impl Follower {
             .var("sf_out", self.offsets[0].to_string())
             .var("sf_err", self.offsets[1].to_string())
             .flag("sf_over", self.wrapper_gone);
-        let mut call = self.job.launcher.shell.start(&self.job.launcher.inside(&script)).await?;
+        let mut call = self.job.launcher.shell.start_for(Reader::Resumable, &self.job.launcher.inside(&script)).await?;
         let line = call.first_line().await?;
         let (token, starts, ended) = match line.splitn(6, ' ').collect::<Vec<_>>()[..] {
             [token, out, err, "live"] => (token, [out, err], None),

@@ -4,6 +4,8 @@
 sf_enter() {
   cd "$sf_work" 2>/dev/null || sf_fail workspace_lost "the work tree no longer exists"
   cd "$sf_cwd" 2>/dev/null || sf_fail not_found "cannot enter the working directory $sf_cwd"
+  # If a task deletes its `.git`, git must not find the user's checkout above it.
+  export GIT_CEILING_DIRECTORIES="${sf_work%/*}${GIT_CEILING_DIRECTORIES:+:$GIT_CEILING_DIRECTORIES}"
   sf_set_env
   case $sf_program in
     */*) [ -f "$sf_program" ] && [ -x "$sf_program" ] && return ;;

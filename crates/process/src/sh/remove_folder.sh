@@ -1,4 +1,3 @@
-[ -e "$folder/sandfan-workspace" ] || exit 0
 rm -f "$folder/ready"
 # The marker goes last, so that a removal that is cut short can be listed and repeated.
 for entry in "$folder"/* "$folder"/.[!.]* "$folder"/..?*; do

@@ -81,7 +81,13 @@ sf_stop() {
     if kill -0 "-$sf_pid" && ! kill -0 "$sf_pid"; then sf_orphaned="$sf_orphaned$sf_pid "; fi 2>/dev/null
   done
   sf_scan
-  [ -z "$3" ] || case $sf_known in *" $sf_wrapper "*) kill -ALRM "$sf_wrapper" ;; esac
+  case $sf_known in
+    *" ${sf_wrapper:-none} "*)
+      [ -z "$3" ] || kill -ALRM "$sf_wrapper"
+      # A command that stopped its whole group stopped these too.
+      [ -z "$2" ] || kill -CONT "-$sf_wrapper" "$sf_wrapper" 2>/dev/null
+      ;;
+  esac
   sf_send "$1"
   [ -n "$2" ] && [ -n "$sf_victims" ] || return 0
   sf_send CONT

@@ -17,20 +17,19 @@ pub(super) async fn exec(args: Exec, json: bool) -> Exit {
     let mut command = Command::new(argv.next().unwrap_or_default()).args(argv);
     command = args.cwd.into_iter().fold(args.timeout.into_iter().fold(command, Command::timeout), Command::cwd);
     // Reading a terminal would stop us in the background, and take keys meant for the user's shell.
-    if !std::io::stdin().is_terminal() {
-        command = command.piped_stdin();
-    }
+    let has_input = !std::io::stdin().is_terminal();
     let interrupts = Interrupts::catch()?;
-    let process = workspace.stream(&command).await?;
+    let process = workspace.stream(&command.piped_stdin()).await?;
     tokio::spawn(forward(interrupts, process.handle()));
-    let status = match if json { collect(process).await.map(Some)? } else { relay(process).await? } {
-        Some(status) => status,
-        None => return Ok(exit::BROKEN_PIPE),
-    };
+    Ok(exit_code(if json { Some(collect(process, has_input).await?) } else { relay(process, has_input).await? }))
+}
+
+pub(super) fn exit_code(status: Option<ExitStatus>) -> u8 {
+    let Some(status) = status else { return exit::BROKEN_PIPE };
     if status.cause() != ExitCause::Exited {
         note(Tone::Bad, "error:", status.to_string());
     }
-    Ok(if status.timed_out() { exit::TIMED_OUT } else { status.code() as u8 })
+    if status.timed_out() { exit::TIMED_OUT } else { status.code() as u8 }
 }
 
 /// Passes the first signal on, and kills at the second.
@@ -40,9 +39,9 @@ async fn forward(mut interrupts: Interrupts, command: ProcessHandle) {
     command.kill().await.ok();
 }
 
-fn feed(process: Process) -> (sandfan::ProcessOutput, ProcessHandle) {
+fn feed(process: Process, has_input: bool) -> (sandfan::ProcessOutput, ProcessHandle) {
     let (mut stdin, output, handle) = process.split();
-    if !std::io::stdin().is_terminal() {
+    if has_input {
         tokio::spawn(async move {
             tokio::io::copy(&mut tokio::io::stdin(), &mut stdin).await.ok();
             stdin.shutdown().await.ok();
@@ -52,8 +51,8 @@ fn feed(process: Process) -> (sandfan::ProcessOutput, ProcessHandle) {
 }
 
 /// Copies the output as it comes. Returns `None` if our reader went away, which ends the command.
-async fn relay(process: Process) -> Result<Option<ExitStatus>> {
-    let (mut output, handle) = feed(process);
+pub(super) async fn relay(process: Process, has_input: bool) -> Result<Option<ExitStatus>> {
+    let (mut output, handle) = feed(process, has_input);
     while let Some(chunk) = output.try_next().await? {
         let is_read = match chunk {
             Chunk::Stdout(bytes) => write_data(&mut std::io::stdout(), &bytes),
@@ -67,8 +66,8 @@ async fn relay(process: Process) -> Result<Option<ExitStatus>> {
     handle.wait().await.map(Some)
 }
 
-async fn collect(process: Process) -> Result<ExitStatus> {
-    let output = feed(process).0.collect_up_to(Command::DEFAULT_OUTPUT_LIMIT).await?;
+async fn collect(process: Process, has_input: bool) -> Result<ExitStatus> {
+    let output = feed(process, has_input).0.collect_up_to(Command::DEFAULT_OUTPUT_LIMIT).await?;
     print_json(&json!({
         "exit_code": output.status.code(),
         "timed_out": output.status.timed_out(),

@@ -1,0 +1,305 @@
+//! Docker as a user meets it: finding the daemon, getting images, and what can go wrong.
+
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::net::UnixListener;
+use std::os::unix::process::CommandExt;
+
+use sandfan_testkit::{
+    BUSYBOX_IMAGE, GNU_IMAGE, MODEL_SERVER, Project, Ran, Registry, Sshd, claude, claude_environment, docker,
+    has_docker,
+};
+use serde_json::json;
+
+use crate::{SANDFAN, Sandfan};
+
+const TASK: &str = "[[task]]\nid = 't'\nrun = 'echo x >x'\n";
+
+/// The socket of the engine that the tests use.
+fn engine() -> String {
+    docker("docker context inspect --format '{{.Endpoints.docker.Host}}'")
+}
+
+/// A project whose tasks run on that engine by default.
+pub(crate) fn project_on(image: &str) -> Option<Project> {
+    let project = has_docker().then(Project::new)?;
+    project.write("../home/.config/sandfan/config.toml", format!("[providers.docker]\nhost = '{}'\n", engine()));
+    project.write("sandfan.toml", format!("[defaults]\nprovider = 'docker'\n[providers.docker]\nimage = '{image}'\n"));
+    project.sh("commit_all config");
+    Some(project)
+}
+
+/// Asserts that the engine holds nothing of this project's runs. Other tests use it too.
+#[track_caller]
+fn assert_engine_tidy(project: &Project) {
+    let ids = project.sh("cat .git/sandfan/runs/*/journal.jsonl | grep -o 'ws-[0-9a-f-]*' | sort -u; ! ls .git/sandfan/workspaces | grep .");
+    let look = |id| {
+        format!("docker ps -aq -f label=sandfan.workspace={id}; docker volume ls -q -f label=sandfan.workspace={id}\n")
+    };
+    assert_eq!(docker(&ids.lines().map(look).collect::<String>()), "");
+}
+
+/// An image made from the BusyBox one by `script`, until this is dropped.
+struct Variant(String);
+
+impl Variant {
+    fn new(script: &str) -> Self {
+        let name = format!("sandfan-test:{}", sandfan::random_token(6));
+        docker(&format!(
+            "id=$(docker create {BUSYBOX_IMAGE} sh -c '{script}'); docker start -a $id; docker commit $id {name}; docker rm $id"
+        ));
+        Self(name)
+    }
+}
+
+impl Drop for Variant {
+    fn drop(&mut self) {
+        docker(&format!("docker rmi {} || :", self.0));
+    }
+}
+
+#[test]
+fn one_plan_spans_three_backends_and_docker_builds_on_ssh() {
+    let (Some(project), Some(sshd)) = (project_on(GNU_IMAGE), Sshd::start("")) else { return };
+    let tasks = r#"
+        [[task]]
+        id = "far"
+        provider = "lab"
+        run = "echo ssh >chain; git add chain; git commit -qm far"
+        [[task]]
+        id = "near"
+        provider = "worktree"
+        run = "echo worktree >other"
+        [[task]]
+        id = "boxed"
+        after = ["far", "near"]
+        collect = ["far"]
+        run = "cat other $SANDFAN_INPUTS/far/status >>chain; id -un >>chain"
+        verify = "grep ssh chain""#;
+    let ran = project.plan(&(sshd.table(sshd.port) + tasks), &[]).exits(0);
+    assert_eq!(ran.tasks("provider"), json!(["lab", "worktree", "docker"]));
+    assert_eq!(
+        project.sh("git merge-base --is-ancestor agent/shell/far agent/shell/boxed; git show agent/shell/boxed:chain"),
+        "ssh\nworktree\nsucceeded\ndev"
+    );
+    assert_eq!(sshd.workspaces(), 0);
+    assert_engine_tidy(&project);
+}
+
+#[test]
+fn claude_code_completes_a_task_in_a_container_with_no_network() {
+    let (Some(project), Some(claude)) = (project_on(GNU_IMAGE), claude()) else { return };
+    project.write("../model.py", MODEL_SERVER);
+    let image = Variant(format!("sandfan-test:{}", sandfan::random_token(6)));
+    docker(&format!(
+        "id=$(docker create {GNU_IMAGE} true); docker cp {claude:?} $id:/usr/local/bin/claude; docker cp {:?} $id:/opt/model.py
+        docker commit $id {}; docker rm $id",
+        project.top().join("model.py"),
+        image.0
+    ));
+    let env: String = claude_environment(8099).iter().map(|(name, value)| format!("{name} = '{value}'\n")).collect();
+    let task = |user| {
+        format!(
+            "[providers.{user}]\nkind = 'docker'\nimage = '{}'\nuser = '{user}'\n[[task]]\nid = '{user}'\nprovider = '{user}'\nagent = 'claude'
+            prompt = 'create {user}.txt'\nnetwork = 'none'\ntimeout = '5m'
+            prepare = 'python3 /opt/model.py 8099 1 >/tmp/port 2>&1 & until [ -s /tmp/port ]; do sleep 0.1; done'\n",
+            image.0
+        )
+    };
+    project.write("../plan.toml", format!("[defaults.env]\n{env}{}{}", task("dev"), task("root")));
+    let mut run = project.cli(&["run", "../plan.toml", "--json"]);
+    let ran = Ran::from(run.env("ANTHROPIC_API_KEY", "dummy-key").env("DOCKER_HOST", engine())).exits(0);
+    assert_eq!(ran.tasks("result"), json!(["Created dev.txt.", "Created root.txt."]));
+    assert_eq!(
+        [project.changed("agent/claude/dev"), project.changed("agent/claude/root")],
+        [["dev.txt"], ["root.txt"]]
+    );
+    assert_engine_tidy(&project);
+}
+
+#[test]
+fn a_private_image_is_pulled_once_with_the_users_login() {
+    let (Some(project), Some(registry)) = (project_on("unused"), Registry::start()) else { return };
+    let image = Variant(format!("{}/private", registry.address));
+    let tasks: String = (0..4).map(|n| TASK.replace("'t'", &format!("'t{n}'"))).collect();
+    let run = |image: &str| project.plan(&format!("[providers.docker]\nimage = '{image}'\n{tasks}"), &[]);
+    run(&image.0).exits(1).says(["refused the login", &format!("docker login {}", registry.address)]);
+
+    project.write("../home/.docker/config.json", registry.login());
+    run(&format!("{}/unknown:1", registry.address)).exits(1).says(["there is no image", "/unknown:1"]);
+    run(&image.0).exits(0);
+    assert_eq!((registry.pulls(), project.branches().len()), (1, 4));
+
+    docker(&format!("docker rmi {}", image.0));
+    project.write("../home/.docker/config.json", r#"{"credsStore": "test"}"#);
+    project.write(
+        "../bin/docker-credential-test",
+        "#!/bin/sh\ncat >/dev/null; echo '{\"Username\": \"tester\", \"Secret\": \"dummy-password\"}'",
+    );
+    project.sh("chmod +x ../bin/*");
+    let ran = Ran::from(crate::agents::with_own_programs(&project, &["run", "../plan.toml"]).env("RUST_LOG", "trace"))
+        .exits(0);
+    assert!(registry.pulls() == 2 && !ran.stderr().contains("dummy-password"));
+    assert_engine_tidy(&project);
+}
+
+#[test]
+fn the_daemon_is_found_as_the_docker_cli_finds_it() {
+    let Some(project) = project_on(BUSYBOX_IMAGE) else { return };
+    project.sh("rm -r ~/.config");
+    let list = |variables: &[(&str, &str)]| {
+        Ran::from(project.cli(&["ws", "ls", "--provider", "docker"]).envs(variables.iter().copied()))
+    };
+    let nowhere = format!("unix://{}/nowhere.sock", project.top().display());
+    project.sh(&format!("docker context create real --docker host={}; docker context create gone --docker host={nowhere}; docker context use gone", engine()));
+    list(&[]).exits(1).says(["there is no Docker daemon at", "nowhere.sock (from the Docker context `gone`)"]);
+    list(&[("DOCKER_CONTEXT", "real")]).exits(0);
+    list(&[("DOCKER_CONTEXT", "typo")]).exits(1).says(["context `typo` does not exist"]);
+    list(&[("DOCKER_HOST", &engine())]).exits(0);
+    Ran::from(project.cli(&["run", "--shell", "true"]).env("DOCKER_HOST", &nowhere))
+        .exits(2)
+        .says(["from DOCKER_HOST"]);
+    project
+        .plan(&format!("[providers.docker]\nhost = '{nowhere}'\n{TASK}"), &[])
+        .exits(2)
+        .says(["plan.toml:2:1", "your own"]);
+    project.sh("test ! -e .git/sandfan");
+}
+
+#[test]
+fn a_denied_socket_says_how_to_get_access() {
+    let project = Project::new();
+    let socket = project.top().join("docker.sock");
+    let _listener = UnixListener::bind(&socket).unwrap();
+    std::fs::set_permissions(&socket, PermissionsExt::from_mode(0o000)).unwrap();
+    project.sh(&format!("chmod 755 $TOP; ln {SANDFAN} ../sandfan || cp {SANDFAN} ../sandfan"));
+    let mut check = project.command(project.top().join("sandfan"));
+    check
+        .args(["conformance", "--provider", "docker"])
+        .current_dir(project.home())
+        .env("DOCKER_HOST", format!("unix://{}", socket.display()));
+    // Nothing is denied to root.
+    if socket.metadata().unwrap().uid() == 0 {
+        check.uid(65534).gid(65534);
+    }
+    Ran::from(&mut check).exits(2).says(["is denied", "`docker` group"]);
+}
+
+#[test]
+fn an_image_without_git_or_a_shell_is_named_with_the_fix() {
+    let Some(project) = project_on("unused") else { return };
+    for (damage, missing) in [("rm /usr/bin/git", "no `git`"), ("rm /bin/sh", "no /bin/sh")] {
+        let image = Variant::new(damage);
+        project
+            .plan(&format!("[providers.docker]\nimage = '{}'\n{TASK}", image.0), &[])
+            .exits(1)
+            .says([&image.0, missing, "choose"]);
+    }
+    assert_engine_tidy(&project);
+}
+
+#[test]
+fn running_out_of_memory_is_reported_as_such_and_the_work_is_saved() {
+    let Some(project) = project_on(GNU_IMAGE) else { return };
+    let plan = "[[task]]\nid = 't'\nmemory = '128MiB'\nrun = 'echo x >x; python3 -c \"b\\\"x\\\" * 2**30\"'";
+    assert_eq!(project.plan(plan, &[]).exits(1).tasks("error"), json!(["out of memory"]));
+    assert_eq!(project.changed("agent/shell/t"), ["x"]);
+    assert_engine_tidy(&project);
+}
+
+#[test]
+fn a_sandbox_that_lies_harms_nothing_on_the_host() {
+    let Some(project) = project_on(BUSYBOX_IMAGE) else { return };
+    let commit = |name| {
+        format!(
+            r#"blob=$(echo evil | git hash-object -w --stdin); inner=$(printf "100755 blob $blob\tx\n" | git mktree)
+            tree=$(printf "040000 tree $inner\t{name}\n" | git mktree); git update-ref HEAD $(git commit-tree -p HEAD -m evil $tree)"#
+        )
+    };
+    let fake = |verb, answer| {
+        format!(
+            r#"printf '%s\n' '#!/bin/sh' 'case "$*" in *{verb}*) {answer} ;; *) exec /git "$@" ;; esac' >/fake; chmod +x /fake; mv /usr/bin/git /git; mv /fake /usr/bin/git"#
+        )
+    };
+    let attacks = [
+        (commit(".git"), "hasDotgit"),
+        (commit(".."), "hasDotdot"),
+        (fake("pack-objects", "/git \"$@\" | tr a-z b-za"), "a pack that git refuses"),
+        (fake("pack-objects", "/git pack-objects --stdout </dev/null"), "not whole"),
+        (fake("diff-tree", r#"printf ":0 1 a b A\0%s\0-\t-\t%s\0" ../x ../x"#), "unsafe path"),
+        (fake("diff-tree", r#"printf ":0 1 a b A\0%s\0-\t-\t%s\0" .git/hooks/x .git/hooks/x"#), "unsafe path"),
+        (
+            "git update-ref HEAD $(git commit-tree -m root HEAD^{tree}); git rev-parse HEAD >/sandfan/state/base"
+                .into(),
+            "another base",
+        ),
+    ];
+    let host = "find $TOP -type f ! -path '*/.git/sandfan/*' ! -name plan.toml | sort | xargs cksum";
+    let before = project.sh(host);
+    let plan: String = attacks
+        .iter()
+        .enumerate()
+        .map(|(n, (attack, _))| format!("[[task]]\nid = 't{n}'\nrun = '''echo work >work; {attack}'''\n"))
+        .collect();
+    let errors = project.plan(&plan, &[]).exits(1).tasks("error");
+    (0..attacks.len()).for_each(|n| drop(project.run(&["ws", "destroy", &format!("t{n}"), "--discard"])));
+    for (n, (_, complaint)) in attacks.iter().enumerate() {
+        assert!(
+            errors[n].as_str().is_some_and(|error| error.contains(complaint) && error.contains("is kept")),
+            "{n}: {}",
+            errors[n]
+        );
+    }
+    assert_eq!(project.sh(host), before);
+    assert_engine_tidy(&project);
+}
+
+#[test]
+fn a_devcontainer_gives_the_image_the_user_the_variables_and_the_hooks() {
+    let Some(project) = project_on("unused") else { return };
+    project.write("sandfan.toml", "[defaults]\nprovider = 'docker'\n[providers.docker]\ndevcontainer = true");
+    project.plan(TASK, &[]).exits(2).says(["has no .devcontainer/devcontainer.json"]);
+    let definition = r#"{
+        // Comments and trailing commas are allowed.
+        "build": { "dockerfile": "Dockerfile", "context": "..", "args": { "WORD": "built" } },
+        "remoteUser": "dev",
+        "containerEnv": { "ONE": "one", "STOLEN": "${localEnv:HOME}" },
+        "remoteEnv": { "PATH": "${containerEnv:PATH}:${containerWorkspaceFolder}/bin" },
+        "initializeCommand": "touch initialized",
+        "onCreateCommand": ["sh", "-c", "echo first >>hooks"],
+        "postCreateCommand": { "a": "echo second >>hooks", "b": ["true"] },
+        "mounts": ["source=/,target=/host,type=bind"],
+        "privileged": true,
+    }"#;
+    project.write(".devcontainer/devcontainer.json", definition);
+    project.write(
+        ".devcontainer/Dockerfile",
+        format!("FROM {GNU_IMAGE}\nUSER root\nARG WORD\nCOPY . /context\nRUN echo $WORD >/word"),
+    );
+    project.sh("echo sandfan.toml >.dockerignore; echo secret >.env; commit_all devcontainer");
+    let look = "[[task]]\nid = 't'\nrun = 'echo $(id -un) $ONE [$STOLEN] ${PATH##*:} $(cat /word hooks) $(ls -A /context /host) >seen'";
+    let ran = project.plan(look, &[]);
+    let _built = Variant(format!("sandfan-devcontainer:{}", sandfan::digest(project.root().to_str().unwrap(), 8)));
+    ran.exits(0).says(["not honoured: initializeCommand, mounts, privileged, ${localEnv"]);
+    let expected =
+        "dev one [] /workspace/bin built first second /context: .devcontainer .dockerignore .gitignore README";
+    assert_eq!(
+        project.sh("git show agent/shell/t:seen; test ! -e initialized").replace(" .sandfan.Dockerfile", ""),
+        expected
+    );
+    assert_eq!(project.changed("agent/shell/t"), ["seen"]);
+
+    let fails = |definition: String, complaint| {
+        project.write(".devcontainer/devcontainer.json", definition);
+        assert!(!project.plan(TASK, &[]).says([complaint]).0.status.success());
+    };
+    fails(
+        format!(r#"{{"image": "{BUSYBOX_IMAGE}", "postCreateCommand": "echo no luck; exit 3"}}"#),
+        "failed: exit code 3: no luck",
+    );
+    fails(r#"{"build": {"dockerfile": "Dockerfile", "context": "../.."}}"#.into(), "outside the repository");
+    fails(r#"{"dockerComposeFile": "compose.yml"}"#.into(), "Compose is not supported");
+    fails("{\n\"image\": 3 }".into(), "line 2");
+    project.write(".devcontainer/Dockerfile", format!("FROM {BUSYBOX_IMAGE}\nRUN echo went wrong; false"));
+    fails(r#"{"build": {"dockerfile": "Dockerfile"}}"#.into(), "| went wrong");
+    assert_engine_tidy(&project);
+}

@@ -1,0 +1,170 @@
+//! Copies files and folders between the host and a workspace, as `cp -R` would.
+//!
+//! If the target is an existing folder, or its name ends in `/`, the source goes inside it.
+
+use std::fs::File;
+use std::io::{self, Seek};
+use std::path::{Component, Path, PathBuf};
+
+use sandfan_core::{AnyWorkspace, Command, Context, Error, ErrorKind, Payload, Result, Workspace, random_token};
+use tar::EntryType;
+use tokio::task::spawn_blocking;
+
+/// The most that one copy may bring from a workspace.
+const MAX_BYTES: u64 = 64 * 1024 * 1024 * 1024;
+
+/// `$0` is an archive that holds one entry, `item`; `$1` is the target and `$2` the source's name.
+const UNPACK: &str = r#"set -e; trap 'rm -rf "$0" "$0.d"' EXIT
+    mkdir "$0.d"; tar -xf "$0" -C "$0.d"; to=$1
+    case $to in */) mkdir -p "$to" ;; esac
+    [ ! -d "$to" ] || to=$to/$2
+    if [ -d "$0.d/item" ]; then mkdir -p "$to"; cp -RP "$0.d/item/." "$to"; else mkdir -p "${to%/*}/"; cp "$0.d/item" "$to"; fi"#;
+
+/// Packs `$1` into `$0` if it is a folder, and prints whether it is a `folder` or a `program`.
+const PACK: &str = r#"set -e
+    if [ -d "$1" ]; then echo folder; tar -cf "$0" -C "$1" .; elif [ -x "$1" ]; then echo program; fi"#;
+
+fn names_folder(path: &Path) -> bool {
+    path.as_os_str().as_encoded_bytes().ends_with(b"/")
+}
+
+async fn run(workspace: &AnyWorkspace, command: Command) -> Result<String> {
+    let output = workspace.exec(&command).await?;
+    match output.status.success() {
+        true => Ok(output.stdout_text().trim().into()),
+        false => Err(Error::other(format!("cannot copy: {}", sandfan_core::text::one_line(&output.stderr, 600)))),
+    }
+}
+
+/// Copies `from` on the host to `to` in the workspace. Symlinks inside a folder stay symlinks.
+pub async fn to_workspace(workspace: &AnyWorkspace, from: &Path, to: &Path) -> Result<()> {
+    let source = from.to_owned();
+    let pack = spawn_blocking(move || {
+        let mut tar = tar::Builder::new(tempfile::tempfile()?);
+        tar.mode(tar::HeaderMode::Deterministic);
+        tar.follow_symlinks(!source.is_dir());
+        if source.is_dir() {
+            tar.append_dir_all("item", &source)?
+        } else {
+            tar.append_path_with_name(&source, "item")?
+        }
+        tar.into_inner()
+    });
+    let archive = async { pack.await? }.await.context(|| format!("cannot read {}", from.display()))?;
+    let staged = workspace.files().scratch().join(random_token(8));
+    workspace.files().upload(&staged, &Payload::from_file(archive)?).await?;
+    let unpack =
+        Command::shell(UNPACK).arg(staged).arg(Path::new(".").join(to)).arg(from.file_name().unwrap_or(".".as_ref()));
+    run(workspace, unpack).await.map(drop)
+}
+
+/// Copies `from` in the workspace to `to` on the host, and returns the paths that it left out.
+///
+/// The workspace is not trusted. Inside a folder, it leaves out whatever is named `.git`, links
+/// that could lead outside, and anything that is neither file, folder nor symlink.
+pub async fn from_workspace(workspace: &AnyWorkspace, from: &Path, to: &Path) -> Result<Vec<PathBuf>> {
+    let target =
+        if to.is_dir() || names_folder(to) { to.join(from.file_name().unwrap_or_default()) } else { to.to_owned() };
+    let cannot_write = || format!("cannot write {}", target.display());
+    let staged = workspace.files().scratch().join(random_token(8));
+    let kind = run(workspace, Command::shell(PACK).arg(&staged).arg(Path::new(".").join(from))).await?;
+    if kind != "folder" {
+        let content = workspace.files().download(from, MAX_BYTES).await?;
+        let write = async {
+            tokio::fs::create_dir_all(target.parent().unwrap_or(&target)).await?;
+            let mode = if kind == "program" { 0o777 } else { 0o666 };
+            content
+                .write_to(
+                    &mut tokio::fs::File::options()
+                        .write(true)
+                        .create(true)
+                        .truncate(true)
+                        .mode(mode)
+                        .open(&target)
+                        .await?,
+                )
+                .await
+        };
+        return write.await.context(cannot_write).map(|()| Vec::new());
+    }
+    let archive = workspace.files().download(&staged, MAX_BYTES).await;
+    run(workspace, Command::new("rm").arg("-f").arg(&staged)).await?;
+    let (archive, folder) = (archive?, target.clone());
+    let unpack = async {
+        let mut file = tokio::fs::File::from_std(tempfile::tempfile()?);
+        archive.write_to(&mut file).await?;
+        let file = file.into_std().await;
+        spawn_blocking(move || unpack(file, &folder)).await?
+    };
+    unpack.await.map_err(|error| Error::new(ErrorKind::Other, cannot_write()).with_source(error))
+}
+
+fn stays_inside(path: &Path) -> bool {
+    path.components().all(|part| match part {
+        Component::Normal(name) => !name.eq_ignore_ascii_case(".git"),
+        other => other == Component::CurDir,
+    })
+}
+
+fn unpack(mut archive: File, folder: &Path) -> io::Result<Vec<PathBuf>> {
+    archive.rewind()?;
+    std::fs::create_dir_all(folder)?;
+    let mut left_out: Vec<PathBuf> = Vec::new();
+    for entry in tar::Archive::new(io::BufReader::new(archive)).entries()? {
+        let mut entry = entry?;
+        let path = entry.path()?.into_owned();
+        let is_harmless = match entry.header().entry_type() {
+            EntryType::Regular | EntryType::Directory => true,
+            EntryType::Symlink | EntryType::Link => entry.link_name()?.is_some_and(|link| stays_inside(&link)),
+            _ => false,
+        };
+        if is_harmless && stays_inside(&path) {
+            entry.set_mask(0o7022);
+            // This refuses to write through a symlink that leads outside.
+            entry.unpack_in(folder)?;
+        } else if !left_out.last().is_some_and(|parent| path.starts_with(parent)) {
+            left_out.push(path);
+        }
+    }
+    Ok(left_out)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_hostile_archive_writes_only_plain_files_inside_the_folder() {
+        let mut tar = tar::Builder::new(tempfile::tempfile().unwrap());
+        let entries = [
+            ("../escape", EntryType::Regular, ""),
+            ("/absolute", EntryType::Regular, ""),
+            (".git/hooks/x", EntryType::Regular, ""),
+            ("hooks", EntryType::Symlink, ".git/hooks"),
+            ("up", EntryType::Symlink, ".."),
+            ("up/through", EntryType::Regular, ""),
+            ("hard", EntryType::Link, "../secret"),
+            ("pipe", EntryType::Fifo, ""),
+            ("fine", EntryType::Regular, ""),
+        ];
+        for (path, kind, link) in entries {
+            let mut header = tar::Header::new_old();
+            header.as_old_mut().name[..path.len()].copy_from_slice(path.as_bytes());
+            header.as_old_mut().linkname[..link.len()].copy_from_slice(link.as_bytes());
+            header.set_entry_type(kind);
+            header.set_mode(0o4777);
+            header.set_size(0);
+            header.set_cksum();
+            tar.append(&header, io::empty()).unwrap();
+        }
+        let top = tempfile::tempdir().unwrap();
+        let left_out = unpack(tar.into_inner().unwrap(), &top.path().join("in")).unwrap();
+        assert_eq!(
+            left_out,
+            ["../escape", "/absolute", ".git/hooks/x", "hooks", "up", "hard", "pipe"].map(PathBuf::from)
+        );
+        assert_eq!(top.path().read_dir().unwrap().count(), 1);
+        let mode = std::os::unix::fs::MetadataExt::mode(&top.path().join("in/fine").metadata().unwrap());
+        assert_eq!((mode & 0o7777, top.path().join("in/up").is_symlink()), (0o755, false));
+    }
+}

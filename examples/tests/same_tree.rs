@@ -1,0 +1,116 @@
+//! The same random edits give the same git tree on every backend.
+#![allow(clippy::unwrap_used)]
+
+use fastrand::Rng;
+use sandfan::{AnyProvider, Command, Config, Provider, Repo, Source, Spec, Workspace};
+use sandfan_testkit::{BUSYBOX_IMAGE, GNU_IMAGE, Project, Sshd, has_docker};
+
+/// Words for `printf`, which gives them their odd bytes.
+const NAMES: &[&str] = &[
+    "a",
+    "b.txt",
+    "README",
+    "d",
+    "d/a",
+    "d/e/f",
+    ".env",
+    "x.bin",
+    "caf\\303\\251",
+    "a b",
+    "\\055n",
+    "new\\nline",
+    "q\\042\\047",
+    "*",
+    ":(x)",
+    "tab\\tx",
+    "back\\\\slash",
+    "latin\\351",
+    ".hidden",
+    "d/.gitkeep",
+];
+
+/// `free PATH` clears the way for a file there. Commits have fixed dates, so that they are the same too.
+const PRELUDE: &str = r#"set -e
+    export GIT_AUTHOR_DATE='@1000000000 +0000' GIT_COMMITTER_DATE='@1000000000 +0000'
+    free() {
+      for folder in d d/e; do case $1 in ./$folder/*) [ -d $folder ] && [ ! -L $folder ] || { rm -f $folder; mkdir $folder; } ;; esac; done
+      rm -rf "$1"
+    }
+    plain() { [ -f "$1" ] && [ ! -L "$1" ] && [ ! -L d ]; }
+    commit() { git add -A; git commit -q --allow-empty "$@"; }
+"#;
+
+fn edit(random: &mut Rng) -> String {
+    let mut name = || format!(r#""./$(printf '{}')""#, random.choice(NAMES).unwrap());
+    let (path, other) = (name(), name());
+    let bytes: String = (0..random.usize(..200)).map(|_| format!("\\{:03o}", random.u8(..))).collect();
+    let number = random.u32(..);
+    match random.u8(..15) {
+        0 | 1 => format!("free {path}; echo {number} >{path}"),
+        2 => format!("free {path}; printf '{bytes}' >{path}"),
+        3 => format!("free {path}; printf 'one\\r\\n{number}\\n' >{path}"),
+        4 => format!("if plain {path}; then echo {number} >>{path}; fi"),
+        5 => format!("if plain {path}; then chmod {} {path}; fi", random.choice(["755", "644", "700", "611"]).unwrap()),
+        6 => format!("free {path}; ln -s {other} {path}"),
+        7 => format!("if plain {path}; then mv {path} moving; free {other}; mv moving {other}; fi"),
+        8 => format!("free {path}"),
+        9 => "git add -A".into(),
+        10 => format!("commit -m {number}"),
+        11 => format!("commit --amend -m {number}"),
+        12 => format!("echo '{}' >.gitignore", random.choice(["*.bin", "d/", ".env", "!*"]).unwrap()),
+        13 => format!("if plain {path}; then git --literal-pathspecs add -f {path}; fi"),
+        _ => format!(
+            "commit -m fork; fork=$(git rev-parse HEAD); echo x >side{number}; commit -m side; side=$(git rev-parse HEAD)
+            git checkout -q --detach $fork; echo y >main{number}; commit -m main; git merge -q -m merge $side"
+        ),
+    }
+}
+
+/// The tree and the files after each script, checked by importing the commits.
+async fn outcomes(provider: &AnyProvider, project: &Project, scripts: &[String]) -> sandfan::Result<Vec<String>> {
+    let workspace = provider.create(&Spec::new(Source::head(project.root()))).await?;
+    let rounds = async {
+        let mut outcomes = Vec::new();
+        for script in scripts {
+            let output = workspace.exec(&Command::shell(format!("{PRELUDE}{script}"))).await?;
+            let diff = workspace.fetch_diff().await?;
+            Repo::discover(project.root()).await?.import(&diff).await?;
+            outcomes.push(format!("{} {} {:?}", output.status, diff.tree, diff.files));
+        }
+        Ok(outcomes)
+    };
+    let outcomes = rounds.await;
+    workspace.destroy().await.and(outcomes)
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn random_edits_give_the_same_tree_on_worktree_docker_and_ssh() {
+    let (true, Some(sshd)) = (has_docker(), Sshd::start("")) else { return };
+    let images = format!(
+        "[providers.gnu]\nkind = 'docker'\nimage = '{GNU_IMAGE}'\n[providers.busybox]\nkind = 'docker'\nimage = '{BUSYBOX_IMAGE}'\n"
+    );
+    for seed in 0..8 {
+        let project = Project::new();
+        project.sh(&format!("commit_all second; git config core.autocrlf {}", ["false", "true", "input"][seed % 3]));
+        let config = Config::builder(project.root())
+            .trusted_text("test", &(images.clone() + &sshd.table(sshd.port)))
+            .unwrap()
+            .build()
+            .unwrap();
+        let mut random = Rng::with_seed(seed as u64);
+        let scripts: Vec<_> = (0..3).map(|_| (0..15).map(|_| edit(&mut random) + "\n").collect::<String>()).collect();
+
+        // The worktree goes last: its objects would hide any that the others failed to send.
+        let mut seen = Vec::new();
+        for name in ["busybox", "gnu", "lab", "worktree"] {
+            seen.push((name, outcomes(&config.provider(name).unwrap(), &project, &scripts).await.unwrap()));
+        }
+        for (name, outcomes) in &seen {
+            assert!(
+                outcomes.iter().all(|outcome| outcome.starts_with("exit code 0")),
+                "seed {seed} on {name}: {outcomes:?}"
+            );
+            assert_eq!(outcomes, &seen[3].1, "seed {seed} on {name}:\n{}", scripts.join("---\n"));
+        }
+    }
+}

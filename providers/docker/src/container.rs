@@ -1,0 +1,200 @@
+//! Makes, finds and removes our containers.
+//!
+//! A container is named `ID.new` until its code is in, and `ID` from then on, so a listing tells
+//! which are ready. It is ours only if its label and its name agree: a label alone is inherited by
+//! whatever anyone starts from a snapshot.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use bollard::Docker;
+use bollard::models::{
+    ContainerCreateBody, ContainerSummary, ContainerSummaryStateEnum as State, DeviceRequest, HostConfig, Mount,
+    MountType, MountVolumeOptions, PortBinding,
+};
+use bollard::query_parameters::{
+    ContainerArchiveInfoOptions, CreateContainerOptions, ListContainersOptions, RemoveContainerOptions,
+    RenameContainerOptions,
+};
+use sandfan_core::{
+    Error, ErrorKind, Labels, Network, Progress, Result, Spec, WorkspaceId, WorkspaceInfo, WorkspaceStatus,
+};
+use sandfan_process::{Layout, Script, Shell};
+
+use crate::DockerConfig;
+use crate::errors::{Purpose, answer, failed, status};
+use crate::transport::Exec;
+
+pub(crate) const WORK: &str = "/workspace";
+pub(crate) const SPARE_HOME: &str = "/sandfan/home";
+const ID_LABEL: &str = "sandfan.workspace";
+const AGENT_LABEL: &str = "sandfan.agent";
+const NAME_LABEL: &str = "sandfan.name";
+
+/// Gives our folders to the container's user, as whom process 1 runs.
+const HAND_OVER: &str = r#"
+    while read -r key id _; do case $key in Uid:) user=$id ;; Gid:) group=$id ;; esac; done </proc/1/status
+    mkdir -p "$work" "$home" && chown "$user:$group" "$home" "${run%/*}" "$run" &&
+      if [ -n "$(find "$work" -prune ! -user "$user")" ]; then chown -Rh "$user:$group" "$work"; fi"#;
+
+pub(crate) fn layout() -> Layout {
+    Layout::new(WORK, "/sandfan/state")
+}
+
+/// What a provider starts its containers from.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Blueprint {
+    pub(crate) image: String,
+    pub(crate) user: Option<String>,
+    pub(crate) env: Vec<String>,
+}
+
+/// A container of ours.
+pub(crate) struct Found {
+    pub(crate) container: String,
+    pub(crate) info: WorkspaceInfo,
+}
+
+fn recognise(summary: ContainerSummary) -> Option<Found> {
+    let labels = summary.labels?;
+    let id: WorkspaceId = labels.get(ID_LABEL)?.parse().ok()?;
+    let is_named = |name: String| summary.names.iter().flatten().any(|known| *known == name);
+    let status = match summary.state {
+        _ if is_named(format!("/{id}.new")) => WorkspaceStatus::Incomplete,
+        _ if !is_named(format!("/{id}")) => return None,
+        Some(State::RUNNING) => WorkspaceStatus::Ready,
+        Some(State::REMOVING | State::DEAD) => WorkspaceStatus::Incomplete,
+        _ => WorkspaceStatus::Stopped,
+    };
+    let label = |key| labels.get(key).filter(|text| Labels::is_valid(text)).cloned();
+    let info = WorkspaceInfo::new(id, Labels::new(label(AGENT_LABEL), label(NAME_LABEL)), WORK.into(), status);
+    Some(Found { container: summary.id?, info })
+}
+
+/// All of ours, or those with one id.
+pub(crate) async fn find(client: &Docker, id: Option<&WorkspaceId>) -> Result<Vec<Found>> {
+    let label = id.map_or(ID_LABEL.into(), |id| format!("{ID_LABEL}={id}"));
+    let options = ListContainersOptions {
+        all: true,
+        filters: Some([("label".into(), vec![label])].into()),
+        ..Default::default()
+    };
+    Ok(client.list_containers(Some(options)).await.to("list containers")?.into_iter().filter_map(recognise).collect())
+}
+
+fn describe(config: &DockerConfig, blueprint: &Blueprint, spec: &Spec) -> ContainerCreateBody {
+    let (resources, names) = (spec.get_resources(), spec.get_labels());
+    // Every label is set, so that none is inherited from a snapshot.
+    let labels = [
+        (ID_LABEL, Some(spec.get_id().as_str())),
+        (AGENT_LABEL, names.agent.as_deref()),
+        (NAME_LABEL, names.name.as_deref()),
+    ];
+    let labels: HashMap<_, _> =
+        labels.map(|(key, value)| (key.to_owned(), value.unwrap_or_default().to_owned())).into();
+    // A commit leaves volumes out, which keeps job output and scratch files out of snapshots.
+    let run_folder = Mount {
+        typ: Some(MountType::VOLUME),
+        target: Some(layout().run().to_string_lossy().into()),
+        volume_options: Some(MountVolumeOptions { labels: Some(labels.clone()), ..Default::default() }),
+        ..Default::default()
+    };
+    let gpus = resources.gpu.iter().map(|gpu| DeviceRequest {
+        count: Some(gpu.count.get().into()),
+        capabilities: Some(vec![vec!["gpu".into()]]),
+        ..Default::default()
+    });
+    let ports = || resources.ports.iter().map(|port| format!("{port}/tcp"));
+    let on_loopback = || Some(vec![PortBinding { host_ip: Some("127.0.0.1".into()), host_port: None }]);
+    let memory = resources.memory.map(|bytes| bytes.try_into().unwrap_or(i64::MAX));
+    let host_config = HostConfig {
+        init: Some(true),
+        mounts: Some(vec![run_folder]),
+        cap_drop: Some(vec!["NET_RAW".into(), "MKNOD".into()]),
+        security_opt: (!config.allow_sudo).then(|| vec!["no-new-privileges".into()]),
+        pids_limit: Some(config.pids.into()),
+        nano_cpus: resources.cpus.map(|cores| ((cores * 1e9) as i64).max(1)),
+        memory,
+        memory_swap: memory,
+        device_requests: Some(gpus.collect()),
+        network_mode: (resources.network == Network::None).then(|| "none".into()),
+        port_bindings: Some(ports().map(|port| (port, on_loopback())).collect()),
+        ..Default::default()
+    };
+    ContainerCreateBody {
+        image: Some(blueprint.image.clone()),
+        user: blueprint.user.clone(),
+        env: Some(blueprint.env.clone()),
+        entrypoint: Some(["/bin/sh", "-c", "while :; do sleep 86400; done"].map(Into::into).into()),
+        labels: Some(labels),
+        exposed_ports: Some(ports().collect()),
+        host_config: Some(host_config),
+        ..Default::default()
+    }
+}
+
+/// Creates and starts a container with our folders in it. If that fails, [`remove`] the spec's id.
+pub(crate) async fn start(
+    client: &Docker,
+    config: &DockerConfig,
+    blueprint: &Blueprint,
+    spec: &Spec,
+) -> Result<String> {
+    let options = CreateContainerOptions { name: Some(format!("{}.new", spec.get_id())), ..Default::default() };
+    let created =
+        client.create_container(Some(options), describe(config, blueprint, spec)).await.to("create a container")?;
+    for warning in created.warnings {
+        // With no cgroup for a limit, the daemon drops it and only says so here.
+        if warning.contains("discarded") && !warning.contains("PIDs") {
+            return Err(Error::new(
+                ErrorKind::Unsupported,
+                format!("this daemon cannot enforce the limits: {warning}"),
+            ));
+        }
+        spec.report(Progress::Warning(warning));
+    }
+    let container = created.id;
+    let started = async {
+        client.start_container(&container, None).await.map_err(|error| match answer(&error) {
+            Some(said) if said.contains("device driver") => Error::new(
+                ErrorKind::Unsupported,
+                "this daemon has no GPU to give: install the NVIDIA Container Toolkit",
+            ),
+            _ => failed("start the container", error),
+        })?;
+        let as_root = Shell::new(Exec { client: client.clone(), container: container.clone(), as_root: true });
+        as_root.run(&Script::new(HAND_OVER).var("work", WORK).var("home", SPARE_HOME).var("run", layout().run())).await
+    };
+    let Err(error) = started.await else { return Ok(container) };
+    let shell = client
+        .get_container_archive_info(&container, Some(ContainerArchiveInfoOptions { path: "/bin/sh".into() }))
+        .await;
+    if shell.is_err_and(|missing| status(&missing) == Some(404)) {
+        let fix = format!("choose one with a shell and git, such as {}", DockerConfig::DEFAULT_IMAGE);
+        return Err(Error::new(ErrorKind::Unsupported, format!("the image {} has no /bin/sh: {fix}", blueprint.image)));
+    }
+    Err(error)
+}
+
+pub(crate) async fn mark_ready(client: &Docker, container: &str, id: &WorkspaceId) -> Result<()> {
+    client.rename_container(container, RenameContainerOptions { name: id.to_string() }).await.to("name the container")
+}
+
+/// Returns once no container has this id, whoever is removing it.
+pub(crate) async fn remove(client: &Docker, id: &WorkspaceId) -> Result<()> {
+    for Found { container, .. } in find(client, Some(id)).await? {
+        for tries in 1.. {
+            let options = RemoveContainerOptions { force: true, v: true, ..Default::default() };
+            match client.remove_container(&container, Some(options)).await {
+                Err(error) if status(&error) == Some(409) && tries < 50 => {
+                    tokio::time::sleep(Duration::from_millis(50) * tries).await
+                }
+                removed => {
+                    removed.if_there("remove the container")?;
+                    break;
+                }
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,49 @@
+//! `${...}` in the values of `devcontainer.json`. The host's variables count as unset: a file in a
+//! repository must not be able to ask for the user's secrets.
+
+use std::collections::BTreeMap;
+
+use crate::container::WORK;
+
+#[derive(Default)]
+pub(super) struct Variables {
+    pub(super) container: BTreeMap<String, String>,
+}
+
+impl Variables {
+    pub(super) fn fill(&self, text: &str) -> String {
+        let mut pieces = text.split("${");
+        let start = pieces.next().unwrap_or_default().to_owned();
+        pieces.fold(start, |filled, piece| {
+            match piece.split_once('}').and_then(|(name, rest)| Some((self.value(name)?, rest))) {
+                Some((value, rest)) => filled + value + rest,
+                // It is the shell's.
+                None => filled + "${" + piece,
+            }
+        })
+    }
+
+    fn value<'a>(&'a self, expression: &'a str) -> Option<&'a str> {
+        let mut parts = expression.splitn(3, ':');
+        match (parts.next()?, parts.next(), parts.next().unwrap_or_default()) {
+            ("containerWorkspaceFolder", None, _) => Some(WORK),
+            ("containerWorkspaceFolderBasename", None, _) => Some(&WORK[1..]),
+            ("containerEnv", Some(name), default) => Some(self.container.get(name).map_or(default, String::as_str)),
+            ("localEnv" | "env", Some(_), default) => Some(default),
+            _ => None,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn container_variables_are_filled_and_the_hosts_are_not() {
+        let variables = Variables { container: [("PATH".into(), "/bin".into())].into() };
+        let text =
+            "${containerEnv:PATH}:${containerWorkspaceFolder}/x ${localEnv:PATH}|${localEnv:PATH:a:b} ${SHELL_VAR} ${";
+        assert_eq!(variables.fill(text), "/bin:/workspace/x |a:b ${SHELL_VAR} ${");
+    }
+}

@@ -1,0 +1,239 @@
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bollard::query_parameters::{ListImagesOptions, RemoveImageOptions};
+use sandfan_core::{
+    AnyWorkspace, Capabilities, Capability, Command, Error, ErrorKind, Network, Progress, Provider, Result, Snapshots,
+    Spec, Workspace, WorkspaceId, WorkspaceInfo, WorkspaceStatus, async_trait,
+};
+use sandfan_git::{Code, CodeIn};
+use sandfan_process::IdLocks;
+use tokio::sync::{Mutex, OnceCell};
+
+use crate::container::{self, Blueprint};
+use crate::daemon::Daemon;
+use crate::devcontainer::DevContainer;
+use crate::errors::Purpose;
+use crate::{DockerConfig, DockerWorkspace, KIND, image};
+
+/// Snapshots are the tags of this image.
+pub(crate) const SNAPSHOTS: &str = "sandfan-snapshot";
+/// For this long, tasks that waited for a pull or a build share its failure and do not repeat it.
+const FAILURE_LASTS: Duration = Duration::from_secs(10);
+
+/// Makes containers on one daemon. Clones share the provider.
+#[derive(Clone, Debug)]
+pub struct DockerProvider(Arc<Shared>);
+
+#[derive(Debug)]
+struct Shared {
+    project: PathBuf,
+    config: DockerConfig,
+    code_in: CodeIn,
+    daemon: OnceCell<Daemon>,
+    devcontainer: OnceCell<Option<DevContainer>>,
+    blueprint: Mutex<Option<(Result<Blueprint>, Instant)>>,
+    turns: IdLocks,
+}
+
+impl DockerProvider {
+    /// Makes a provider, or refuses settings that contradict each other. `project` is the root of
+    /// the repository whose `devcontainer.json` is meant.
+    pub fn new(project: impl Into<PathBuf>, config: DockerConfig) -> Result<Self> {
+        if config.devcontainer && config.image.is_some() {
+            return Err(Error::invalid("`devcontainer` chooses the image: remove it, or `image`"));
+        }
+        if config.pids < 64 {
+            return Err(Error::invalid("`pids` must be 64 or more: sandfan's own shells count too"));
+        }
+        config.image.as_deref().map_or(Ok(()), image::check_name)?;
+        let code_in = CodeIn::new().history(config.history).lfs(config.lfs).include(&config.include);
+        let (daemon, devcontainer, blueprint, turns) = Default::default();
+        Ok(Self(Arc::new(Shared { project: project.into(), config, code_in, daemon, devcontainer, blueprint, turns })))
+    }
+
+    pub(crate) async fn daemon(&self) -> Result<&Daemon> {
+        self.0.daemon.get_or_try_init(|| Daemon::connect(self.0.config.host.as_deref())).await
+    }
+
+    async fn devcontainer(&self) -> Result<Option<&DevContainer>> {
+        let read = async || self.0.config.devcontainer.then(|| DevContainer::read(&self.0.project)).transpose();
+        self.0.devcontainer.get_or_try_init(read).await.map(Option::as_ref)
+    }
+
+    /// Pulls or builds the image, once however many ask at the same moment.
+    async fn blueprint(&self, spec: &Spec) -> Result<Blueprint> {
+        let mut known = self.0.blueprint.lock().await;
+        if let Some((blueprint, _)) =
+            known.as_ref().filter(|(result, at)| result.is_ok() || at.elapsed() < FAILURE_LASTS)
+        {
+            return blueprint.clone();
+        }
+        let (client, config) = (&self.daemon().await?.client, &self.0.config);
+        let image = config.image.as_deref().unwrap_or(DockerConfig::DEFAULT_IMAGE);
+        let made = match self.devcontainer().await? {
+            Some(devcontainer) => devcontainer.blueprint(client, spec).await,
+            None => image::ensure(client, image, spec)
+                .await
+                .map(|()| Blueprint { image: image.into(), ..Default::default() }),
+        };
+        let made = made.map(|blueprint| Blueprint { user: config.user.clone().or(blueprint.user), ..blueprint });
+        known.insert((made, Instant::now())).0.clone()
+    }
+
+    pub(crate) async fn make(&self, spec: &Spec) -> Result<DockerWorkspace> {
+        self.validate(spec)?;
+        let id = spec.get_id();
+        let _turn = self.0.turns.lock(id).await;
+        let client = &self.daemon().await?.client;
+        match container::find(client, Some(id)).await?.first() {
+            Some(found) if found.info.status != WorkspaceStatus::Incomplete => return self.open(id).await,
+            Some(_) => container::remove(client, id).await?,
+            None => {}
+        }
+        let code = self.0.code_in.pack(spec).await?;
+        spec.report(Progress::Step("getting the image".into()));
+        let blueprint = match spec.get_snapshot() {
+            Some(name) => self.snapshot_blueprint(name).await?,
+            None => spec.get_cancel().unless(self.blueprint(spec)).await?,
+        };
+        match self.fill(spec, &blueprint, &code).await {
+            Ok(workspace) => Ok(workspace),
+            Err(error) => container::remove(client, id).await.and(Err(error)),
+        }
+    }
+
+    async fn snapshot_blueprint(&self, name: &str) -> Result<Blueprint> {
+        match Snapshots::list(self).await?.iter().any(|known| known == name) {
+            true => Ok(Blueprint { image: name.into(), ..Default::default() }),
+            false => Err(Error::new(ErrorKind::NotFound, format!("there is no snapshot {name:?}"))),
+        }
+    }
+
+    async fn fill(&self, spec: &Spec, blueprint: &Blueprint, code: &Code) -> Result<DockerWorkspace> {
+        let daemon = self.daemon().await?;
+        spec.report(Progress::Step("starting the container".into()));
+        // Cancelling this could let a container appear after we had looked for it.
+        let container = container::start(&daemon.client, &self.0.config, blueprint, spec).await?;
+        let workspace = DockerWorkspace::new(self, daemon, container.clone(), spec.get_id());
+        let furnish = async {
+            code.install(&workspace.launcher).await.map_err(|error| match error.kind() {
+                ErrorKind::Unsupported => {
+                    Error::new(error.kind(), format!("the image {}: {}", blueprint.image, error.message()))
+                }
+                _ => error,
+            })?;
+            check_gpu_model(&workspace, spec).await?;
+            match self.devcontainer().await? {
+                Some(devcontainer) => devcontainer.run_hooks(&workspace, spec).await,
+                None => Ok(()),
+            }
+        };
+        spec.get_cancel().unless(furnish).await?;
+        container::mark_ready(&daemon.client, &container, spec.get_id()).await.map(|()| workspace)
+    }
+
+    async fn open(&self, id: &WorkspaceId) -> Result<DockerWorkspace> {
+        let daemon = self.daemon().await?;
+        let found = container::find(&daemon.client, Some(id))
+            .await?
+            .into_iter()
+            .find(|found| found.info.status != WorkspaceStatus::Incomplete);
+        let found = found.ok_or_else(|| Error::new(ErrorKind::NotFound, format!("there is no workspace {id}")))?;
+        let workspace = DockerWorkspace::new(self, daemon, found.container, id);
+        if found.info.status == WorkspaceStatus::Stopped {
+            workspace.exec.revive().await?;
+        }
+        Ok(workspace)
+    }
+}
+
+/// Docker hands out GPUs by count alone.
+async fn check_gpu_model(workspace: &DockerWorkspace, spec: &Spec) -> Result<()> {
+    let Some(model) = spec.get_resources().gpu.as_ref().and_then(|gpu| gpu.model.as_ref()) else { return Ok(()) };
+    let listing = workspace.exec(&Command::shell("nvidia-smi -L")).await?.stdout_text().to_lowercase();
+    let is_model =
+        |line: &str| line.split(|char: char| !char.is_alphanumeric()).any(|word| word.eq_ignore_ascii_case(model));
+    match listing.lines().next().is_some() && listing.lines().filter(|line| line.starts_with("gpu")).all(is_model) {
+        true => Ok(()),
+        false => Err(Error::new(
+            ErrorKind::Unsupported,
+            format!("this daemon gave no {model} GPU: ask for a count alone, to take any"),
+        )),
+    }
+}
+
+#[async_trait]
+impl Provider for DockerProvider {
+    fn kind(&self) -> &'static str {
+        KIND
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        use Capability::{Gpu, Isolation, Limits, NetworkPolicy, Persistent, Ports, Pty, Snapshot};
+        [Isolation, Gpu, Limits, Pty, Ports, NetworkPolicy, Persistent, Snapshot].into()
+    }
+
+    fn validate(&self, spec: &Spec) -> Result<()> {
+        spec.validate(&self.capabilities())?;
+        match spec.get_resources() {
+            resources if resources.network == Network::None && !resources.ports.is_empty() => {
+                Err(Error::new(ErrorKind::Unsupported, "a container with no network cannot expose ports"))
+            }
+            resources if resources.memory.is_some_and(|bytes| bytes < 6 << 20) => {
+                Err(Error::invalid("a container needs 6 MiB of memory or more: give a unit, as in \"2GB\""))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    async fn check(&self) -> Result<()> {
+        self.daemon().await?;
+        self.devcontainer().await.map(drop)
+    }
+
+    async fn create(&self, spec: &Spec) -> Result<AnyWorkspace> {
+        DockerWorkspace::create(self, spec).await.map(AnyWorkspace::new)
+    }
+
+    async fn list(&self) -> Result<Vec<WorkspaceInfo>> {
+        Ok(container::find(&self.daemon().await?.client, None).await?.into_iter().map(|found| found.info).collect())
+    }
+
+    async fn attach(&self, id: &WorkspaceId) -> Result<AnyWorkspace> {
+        self.open(id).await.map(AnyWorkspace::new)
+    }
+
+    async fn remove(&self, id: &WorkspaceId) -> Result<()> {
+        container::remove(&self.daemon().await?.client, id).await
+    }
+
+    fn snapshots(&self) -> Option<&dyn Snapshots> {
+        Some(self)
+    }
+}
+
+#[async_trait]
+impl Snapshots for DockerProvider {
+    async fn list(&self) -> Result<Vec<String>> {
+        let options = ListImagesOptions {
+            filters: Some([("reference".into(), vec![SNAPSHOTS.into()])].into()),
+            ..Default::default()
+        };
+        let images = self.daemon().await?.client.list_images(Some(options)).await.to("list snapshots")?;
+        let tags = images.into_iter().flat_map(|image| image.repo_tags);
+        // Podman puts `localhost/` in front.
+        Ok(tags
+            .filter_map(|tag| Some(format!("{SNAPSHOTS}:{}", tag.split_once(&format!("{SNAPSHOTS}:"))?.1)))
+            .collect())
+    }
+
+    async fn remove(&self, name: &str) -> Result<()> {
+        if !Snapshots::list(self).await?.iter().any(|known| known == name) {
+            return Ok(());
+        }
+        let client = &self.daemon().await?.client;
+        client.remove_image(name, None::<RemoveImageOptions>, None).await.if_there("remove the snapshot").map(drop)
+    }
+}

@@ -1,0 +1,125 @@
+use std::fmt;
+use std::time::Duration;
+
+use bollard::models::ContainerConfig;
+use bollard::query_parameters::CommitContainerOptions;
+use sandfan_core::{
+    Command, Diff, DiffOptions, Endpoint, Error, ErrorKind, Files, Jobs, Ports, Process, Provider, Pty, Result,
+    Snapshot, Spec, Workspace, WorkspaceId, async_trait, random_token,
+};
+use sandfan_process::{Launcher, Shell};
+
+use crate::daemon::Daemon;
+use crate::errors::Purpose;
+use crate::provider::SNAPSHOTS;
+use crate::transport::Exec;
+use crate::{DockerProvider, KIND, container};
+
+/// The daemon answers a commit only when it has copied the whole disk.
+const COMMIT_TIME: Duration = Duration::from_secs(3600);
+
+/// A container. Clones share the workspace.
+#[derive(Clone)]
+pub struct DockerWorkspace {
+    provider: DockerProvider,
+    pub(crate) exec: Exec,
+    pub(crate) launcher: Launcher,
+}
+
+impl DockerWorkspace {
+    pub(crate) fn new(provider: &DockerProvider, daemon: &Daemon, container: String, id: &WorkspaceId) -> Self {
+        let exec = Exec { client: daemon.client.clone(), container, as_root: false };
+        let launcher = Launcher::new(KIND, Shell::new(exec.clone()), id.clone(), container::layout());
+        Self { provider: provider.clone(), exec, launcher }
+    }
+}
+
+#[async_trait]
+impl Workspace for DockerWorkspace {
+    type Provider = DockerProvider;
+
+    async fn create(provider: &DockerProvider, spec: &Spec) -> Result<Self> {
+        provider.make(spec).await.map_err(|error| error.during(KIND, "create"))
+    }
+
+    async fn stream(&self, command: &Command) -> Result<Process> {
+        self.launcher.stream(command).await
+    }
+
+    async fn fetch_diff_with(&self, options: &DiffOptions) -> Result<Diff> {
+        sandfan_git::fetch_diff(&self.launcher, options).await
+    }
+
+    async fn destroy(&self) -> Result<()> {
+        self.provider.remove(self.id()).await.map_err(self.launcher.blame("destroy"))
+    }
+
+    fn id(&self) -> &WorkspaceId {
+        self.launcher.id()
+    }
+
+    fn files(&self) -> &dyn Files {
+        &self.launcher
+    }
+
+    fn jobs(&self) -> &dyn Jobs {
+        &self.launcher
+    }
+
+    fn pty(&self) -> Option<&dyn Pty> {
+        Some(&self.launcher)
+    }
+
+    fn ports(&self) -> Option<&dyn Ports> {
+        Some(self)
+    }
+
+    fn snapshot(&self) -> Option<&dyn Snapshot> {
+        Some(self)
+    }
+}
+
+#[async_trait]
+impl Ports for DockerWorkspace {
+    async fn endpoint(&self, port: u16) -> Result<Endpoint> {
+        let find = async {
+            let Exec { client, container, .. } = &self.exec;
+            let details = client.inspect_container(container, None).await.to("inspect the container")?;
+            let published = || {
+                details.network_settings?.ports?.remove(&format!("{port}/tcp"))??.pop()?.host_port?.parse::<u16>().ok()
+            };
+            let fix = "name it when the workspace is created (`ports` in a task, `--port` by hand)";
+            let published = published()
+                .ok_or_else(|| Error::new(ErrorKind::NotFound, format!("port {port} is not published: {fix}")))?;
+            if !self.provider.daemon().await?.is_local {
+                let message = format!("the daemon is on another machine: forward port {published} of its loopback");
+                return Err(Error::new(ErrorKind::Unsupported, message));
+            }
+            Ok(Endpoint::new(format!("http://127.0.0.1:{published}"), false))
+        };
+        find.await.map_err(self.launcher.blame("endpoint"))
+    }
+}
+
+#[async_trait]
+impl Snapshot for DockerWorkspace {
+    async fn take(&self) -> Result<String> {
+        let (client, tag) = (self.exec.client.clone().with_timeout(COMMIT_TIME), random_token(8));
+        let options = CommitContainerOptions {
+            container: Some(self.exec.container.clone()),
+            repo: Some(SNAPSHOTS.into()),
+            tag: Some(tag.clone()),
+            ..Default::default()
+        };
+        let commit =
+            async move { client.commit_container(options, ContainerConfig::default()).await.to("take a snapshot") };
+        sandfan_git::without_included_files(&self.launcher, commit).await.map_err(self.launcher.blame("snapshot"))?;
+        Ok(format!("{SNAPSHOTS}:{tag}"))
+    }
+}
+
+impl fmt::Debug for DockerWorkspace {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("DockerWorkspace").field(self.id()).finish()
+    }
+}

@@ -1,0 +1,112 @@
+//! Against OpenSSH's server.
+#![allow(clippy::unwrap_used)]
+
+use std::time::Duration;
+
+use futures::TryStreamExt;
+use futures::future::try_join_all;
+use sandfan_conformance::{CheckStatus, Suite};
+use sandfan_core::{Chunk, Command, ErrorKind, JobEvent, Offsets, Provider, Source, Spec, Workspace};
+use sandfan_ssh::{SshConfig, SshProvider, SshWorkspace};
+use sandfan_testkit::{Relay, Sshd};
+
+fn provider(sshd: &Sshd, port: u16) -> SshProvider {
+    let mut config = SshConfig::new("127.0.0.1");
+    (config.port, config.ssh_config) = (Some(port), Some("/dev/null".into()));
+    (config.identity_file, config.known_hosts) = (Some(sshd.file("key")), Some(sshd.file("known_hosts")));
+    SshProvider::new(config).unwrap()
+}
+
+async fn workspace(sshd: &Sshd, port: u16) -> SshWorkspace {
+    SshWorkspace::create(&provider(sshd, port), &Spec::new(Source::Empty)).await.unwrap()
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn passes_the_suite() {
+    let Some(sshd) = Sshd::start("") else { return };
+    let suite = Suite::new(provider(&sshd, sshd.port)).parallel(8);
+    let report = suite.filter(std::env::var("SANDFAN_CHECKS").unwrap_or_default()).run(|_| {}).await;
+    assert!(report.passed() && report.count(CheckStatus::Skipped) == 0, "{report}");
+    assert_eq!(sshd.workspaces(), 0);
+}
+
+/// A command that ends only once `count` of them run.
+fn meeting(count: usize) -> Command {
+    Command::shell(format!("echo >>gate{count}; until [ $(wc -l <gate{count}) -ge {count} ]; do sleep 0.2; done"))
+        .timeout(Duration::from_secs(120))
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn sixty_four_commands_at_once_share_few_connections() {
+    let Some(sshd) = Sshd::start("") else { return };
+    let (workspace, command) = (workspace(&sshd, sshd.port).await, meeting(64));
+    assert!(
+        try_join_all((0..64).map(|_| workspace.exec(&command)))
+            .await
+            .unwrap()
+            .iter()
+            .all(|output| output.status.success())
+    );
+    assert!(sshd.read("log").matches("Accepted publickey").count() <= 10);
+
+    let command = meeting(65);
+    let streams = (0..65).map(|_| async { workspace.stream(&command).await?.wait().await });
+    assert!(try_join_all(streams).await.unwrap().iter().all(|status| status.success()));
+    workspace.destroy().await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_server_that_allows_one_channel_is_enough() {
+    let Some(sshd) = Sshd::start("MaxSessions 1") else { return };
+    let (workspace, command) = (workspace(&sshd, sshd.port).await, meeting(12));
+    assert!(
+        try_join_all((0..12).map(|_| workspace.exec(&command)))
+            .await
+            .unwrap()
+            .iter()
+            .all(|output| output.status.success())
+    );
+    workspace.destroy().await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_stalled_reader_of_a_job_holds_up_nothing_and_loses_nothing() {
+    let Some(sshd) = Sshd::start("") else { return };
+    let workspace = workspace(&sshd, sshd.port).await;
+    let job = workspace.jobs().start(&"count".parse().unwrap(), &Command::new("seq").arg("3000000")).await.unwrap();
+    job.wait().await.unwrap();
+    let (mut events, mut seen) = (job.follow(Offsets::default()), Vec::new());
+    while let Some(JobEvent::Output(Chunk::Stdout(bytes))) = events.try_next().await.unwrap() {
+        if seen.is_empty() {
+            assert!(workspace.exec(&Command::new("sleep").arg("2")).await.unwrap().status.success());
+        }
+        seen.extend(bytes);
+    }
+    assert!(seen == (1..=3_000_000).map(|number| format!("{number}\n")).collect::<String>().into_bytes());
+    workspace.destroy().await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_cut_stream_is_an_error_and_the_next_command_reconnects() {
+    let Some(sshd) = Sshd::start("") else { return };
+    let relay = Relay::to(sshd.port);
+    let workspace = workspace(&sshd, relay.port).await;
+    let process = workspace.stream(&Command::shell("echo ran >>tally; echo ready; sleep 600")).await;
+    let mut process = process.unwrap();
+    process.try_next().await.unwrap();
+    relay.cut();
+    assert_eq!(process.wait().await.unwrap_err().kind(), ErrorKind::Transport);
+    assert_eq!(workspace.exec(&Command::new("cat").arg("tally")).await.unwrap().stdout, "ran\n");
+    workspace.destroy().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_folder_that_is_not_ours_is_neither_used_nor_removed() {
+    let Some(sshd) = Sshd::start("") else { return };
+    let (provider, spec) = (provider(&sshd, sshd.port), Spec::new(Source::Empty));
+    let theirs = sshd.file(&format!("home/.sandfan/{}/state/run", spec.get_id()));
+    std::fs::create_dir_all(&theirs).unwrap();
+    assert_eq!(provider.create(&spec).await.unwrap_err().kind(), ErrorKind::InvalidInput);
+    provider.remove(spec.get_id()).await.unwrap();
+    assert!(theirs.exists() && provider.list().await.unwrap().is_empty());
+}
