@@ -146,12 +146,11 @@ async fn network_policy(cx: Cx) -> Outcome {
     let no_peer =
         || Stop::Skipped("workspaces cannot reach one another, so there is nothing to be cut off from".into());
     let address: std::net::Ipv4Addr = address.parse().map_err(|_| no_peer())?;
-    let probe = Command::new("git").args(["ls-remote", &format!("git://{address}:{port}/\r\n\r\n")]);
-    let probe = probe.env("LC_ALL", "C").timeout(Duration::from_secs(5));
-    let connects = async |workspace: &AnyWorkspace| {
-        let output = workspace.exec(&probe).await?;
-        Ok(!output.status.timed_out() && !output.stderr_text().contains("unable to connect"))
-    };
+    // Git is the one client that every workspace has. It traces its request once it has connected.
+    let probe = Command::new("git").args(["ls-remote", &format!("git://{address}:{port}/")]);
+    let probe = probe.env("GIT_TRACE_PACKET", "1").timeout(Duration::from_secs(3));
+    let connects =
+        async |workspace: &AnyWorkspace| Ok(workspace.exec(&probe).await?.stderr_text().contains("git-upload-pack"));
     let open = cx.shared().await?;
     eventually("the peer answers", || connects(&open)).await.map_err(|_| no_peer())?;
     ensure!(!connects(&closed).await?, "a workspace with no network reached another");

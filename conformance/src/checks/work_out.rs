@@ -200,8 +200,7 @@ async fn fetching_disturbs_neither_index_nor_head_and_needs_no_lock(cx: Cx) -> O
         r#"echo a >a; git add a; echo b >b; echo c >>notes.txt; : >"$(git rev-parse --git-path index.lock)""#,
     )
     .await?;
-    let state =
-        r#"cksum <"$(git rev-parse --git-path index)"; git rev-parse HEAD; git --no-optional-locks status --porcelain"#;
+    let state = r#"git hash-object --stdin <"$(git rev-parse --git-path index)"; git rev-parse HEAD; git --no-optional-locks status --porcelain"#;
     let before = sh(&workspace, state).await?;
     ensure_eq!(paths(&workspace.fetch_diff().await?), ["a", "b", "notes.txt"]);
     ensure_eq!(sh(&workspace, state).await?, before);

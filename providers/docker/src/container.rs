@@ -14,10 +14,10 @@ use bollard::models::{
 };
 use bollard::query_parameters::{
     ContainerArchiveInfoOptions, CreateContainerOptions, ListContainersOptions, RemoveContainerOptions,
-    RenameContainerOptions,
+    RenameContainerOptions, UploadToContainerOptions,
 };
 use sandfan_core::{
-    Error, ErrorKind, Labels, Network, Progress, Result, Spec, WorkspaceId, WorkspaceInfo, WorkspaceStatus,
+    Context, Error, ErrorKind, Labels, Network, Progress, Result, Spec, WorkspaceId, WorkspaceInfo, WorkspaceStatus,
 };
 use sandfan_process::{Layout, Script, Shell};
 
@@ -30,12 +30,6 @@ pub(crate) const SPARE_HOME: &str = "/sandfan/home";
 const ID_LABEL: &str = "sandfan.workspace";
 const AGENT_LABEL: &str = "sandfan.agent";
 const NAME_LABEL: &str = "sandfan.name";
-
-/// Gives our folders to the container's user, as whom process 1 runs.
-const HAND_OVER: &str = r#"
-    while read -r key id _; do case $key in Uid:) user=$id ;; Gid:) group=$id ;; esac; done </proc/1/status
-    mkdir -p "$work" "$home" && chown "$user:$group" "$home" "${run%/*}" "$run" &&
-      if [ -n "$(find "$work" -prune ! -user "$user")" ]; then chown -Rh "$user:$group" "$work"; fi"#;
 
 pub(crate) fn layout() -> Layout {
     Layout::new(WORK, "/sandfan/state")
@@ -162,10 +156,9 @@ pub(crate) async fn start(
             ),
             _ => failed("start the container", error),
         })?;
-        let as_root = Shell::new(Exec { client: client.clone(), container: container.clone(), as_root: true });
-        as_root.run(&Script::new(HAND_OVER).var("work", WORK).var("home", SPARE_HOME).var("run", layout().run())).await
+        hand_over(client, &container).await
     };
-    let Err(error) = started.await else { return Ok(container) };
+    let Err(error): Result<()> = started.await else { return Ok(container) };
     let shell = client
         .get_container_archive_info(&container, Some(ContainerArchiveInfoOptions { path: "/bin/sh".into() }))
         .await;
@@ -174,6 +167,29 @@ pub(crate) async fn start(
         return Err(Error::new(ErrorKind::Unsupported, format!("the image {} has no /bin/sh: {fix}", blueprint.image)));
     }
     Err(error)
+}
+
+/// Makes our folders, as the container's user's. The daemon does it from an archive, since a root
+/// command in a container that is not root's gets no capabilities on some engines.
+async fn hand_over(client: &Docker, container: &str) -> Result<()> {
+    let shell = Shell::new(Exec { client: client.clone(), container: container.into() });
+    let ids = shell.run(&Script::new("id -u; id -g")).await?;
+    let ids: Vec<u32> = String::from_utf8_lossy(&ids).split_whitespace().filter_map(|id| id.parse().ok()).collect();
+    let [user, group] = ids[..] else { return Err(Error::other("`id` in the image gives no user and group")) };
+    let (layout, mut tar) = (layout(), tar::Builder::new(Vec::new()));
+    for folder in [layout.work(), SPARE_HOME.as_ref(), layout.state(), &layout.run()] {
+        let mut header = tar::Header::new_gnu();
+        header.set_entry_type(tar::EntryType::Directory);
+        header.set_size(0);
+        header.set_mode(0o755);
+        header.set_uid(user.into());
+        header.set_gid(group.into());
+        tar.append_data(&mut header, folder.strip_prefix("/").unwrap_or(folder), std::io::empty())
+            .context(|| "cannot make an archive")?;
+    }
+    let archive = bollard::body_full(tar.into_inner().context(|| "cannot make an archive")?.into());
+    let options = UploadToContainerOptions { path: "/".into(), ..Default::default() };
+    client.upload_to_container(container, Some(options), archive).await.to("make the workspace's folders")
 }
 
 pub(crate) async fn mark_ready(client: &Docker, container: &str, id: &WorkspaceId) -> Result<()> {

@@ -21,7 +21,6 @@ const STATUS_TRIES: u32 = 20;
 pub(crate) struct Exec {
     pub(crate) client: Docker,
     pub(crate) container: String,
-    pub(crate) as_root: bool,
 }
 
 fn lost() -> Error {
@@ -41,7 +40,6 @@ impl Exec {
             // The usual keys, Ctrl-P and Ctrl-Q, belong to the program.
             detach_keys: Some("ctrl-^,ctrl-_,ctrl-],ctrl-^,ctrl-_"),
             cmd: Some(vec!["/bin/sh", "-c", &line, argument]),
-            user: self.as_root.then_some("0:0"),
             working_dir: Some("/"),
             ..Default::default()
         };

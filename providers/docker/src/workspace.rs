@@ -28,7 +28,7 @@ pub struct DockerWorkspace {
 
 impl DockerWorkspace {
     pub(crate) fn new(provider: &DockerProvider, daemon: &Daemon, container: String, id: &WorkspaceId) -> Self {
-        let exec = Exec { client: daemon.client.clone(), container, as_root: false };
+        let exec = Exec { client: daemon.client.clone(), container };
         let launcher = Launcher::new(KIND, Shell::new(exec.clone()), id.clone(), container::layout());
         Self { provider: provider.clone(), exec, launcher }
     }

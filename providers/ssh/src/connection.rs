@@ -2,9 +2,10 @@
 
 use std::process::Stdio;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use russh::client::{self, Handle};
+use russh::client::{self, DisconnectReason, Handle};
 use russh::keys::PublicKeyOrCertificate;
 use sandfan_core::text::one_line;
 use sandfan_core::{Context, Error, ErrorKind, Result};
@@ -22,8 +23,11 @@ const LOGIN_TIME: Duration = Duration::from_secs(120);
 /// After three unanswered probes, the connection counts as dead.
 const KEEP_ALIVE: Duration = Duration::from_secs(15);
 
-/// Checks the host's key.
-pub(crate) struct Guard(Hop);
+/// Checks the host's key, and notes whether it was the host that hung up.
+pub(crate) struct Guard {
+    hop: Hop,
+    dismissed: Arc<AtomicBool>,
+}
 
 #[derive(Debug)]
 pub(crate) struct Refusal(Error);
@@ -46,10 +50,18 @@ impl client::Handler for Guard {
     async fn check_server_key(&mut self, shown: &PublicKeyOrCertificate) -> Result<bool, Refusal> {
         match shown {
             PublicKeyOrCertificate::PublicKey { key, .. } => {
-                host_keys::verify(&self.0, key).map(|()| true).map_err(Refusal)
+                host_keys::verify(&self.hop, key).map(|()| true).map_err(Refusal)
             }
             PublicKeyOrCertificate::Certificate(_) => Ok(false),
         }
+    }
+
+    async fn disconnected(&mut self, reason: DisconnectReason<Refusal>) -> Result<(), Refusal> {
+        match reason {
+            DisconnectReason::ReceivedDisconnect(_) => self.dismissed.store(true, Ordering::SeqCst),
+            DisconnectReason::Error(error) => return Err(error),
+        }
+        Ok(())
     }
 }
 
@@ -113,9 +125,14 @@ async fn shake_hands(hop: &Hop, stream: Box<dyn Stream>) -> Result<Handle<Guard>
     let mut config =
         client::Config { keepalive_interval: Some(KEEP_ALIVE), channel_buffer_size: 16, ..Default::default() };
     host_keys::prefer_known(hop, config.preferred.key.to_mut())?;
-    let mut session =
-        client::connect_stream(Arc::new(config), stream, Guard(hop.clone())).await.map_err(|refusal| refusal.0)?;
-    login::log_in(&mut session, hop).await.map(|()| session)
+    let dismissed = Arc::new(AtomicBool::new(false));
+    let guard = Guard { hop: hop.clone(), dismissed: dismissed.clone() };
+    let mut session = client::connect_stream(Arc::new(config), stream, guard).await.map_err(|refusal| refusal.0)?;
+    match login::log_in(&mut session, hop).await {
+        // russh reports a connection that broke during the login as a refusal.
+        Err(_) if session.is_closed() && !dismissed.load(Ordering::SeqCst) => Err(Guard::broken(russh::Error::Disconnect)),
+        result => result.map(|()| session),
+    }
 }
 
 impl Proxy {

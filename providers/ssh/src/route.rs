@@ -118,24 +118,25 @@ struct Settings(String);
 impl Settings {
     async fn of(destination: &Destination, file: Option<&Path>) -> Result<Self> {
         let own = file.map_or(home().join(".ssh/config"), expand_home);
-        if file.is_some() {
-            own.metadata().context(|| format!("cannot read `ssh_config` {}", own.display()))?;
-        }
         // By itself `ssh` looks in the account's home folder, whatever HOME says.
-        let mut wrapper = tempfile::NamedTempFile::new().context(|| "cannot make a temporary file (see TMPDIR)")?;
-        let system = if file.is_some() { "" } else { "Include /etc/ssh/ssh_config\n" };
-        let (own_name, known) = (std::path::absolute(&own).unwrap_or(own.clone()), home().join(".ssh/known_hosts"));
-        write!(wrapper, "Include \"{}\"\n{system}UserKnownHostsFile \"{}\"\n", own_name.display(), known.display())
-            .context(|| "cannot write a temporary file (see TMPDIR)")?;
+        let mut usual = tempfile::NamedTempFile::new().context(|| "cannot make a temporary file (see TMPDIR)")?;
+        let home = home().display().to_string();
+        write!(
+            usual,
+            "Include \"{home}/.ssh/config\" /etc/ssh/ssh_config\nUserKnownHostsFile \"{home}/.ssh/known_hosts\"\n"
+        )
+        .context(|| "cannot write a temporary file (see TMPDIR)")?;
 
         let mut ssh = tokio::process::Command::new("ssh");
-        ssh.arg("-G").arg("-F").arg(wrapper.path()).stdin(Stdio::null());
+        ssh.arg("-G").arg("-F").arg(if file.is_some() { &own } else { usual.path() }).stdin(Stdio::null());
         ssh.args(destination.user.iter().flat_map(|user| ["-l", user]));
         ssh.args(destination.port.iter().flat_map(|port| ["-p".into(), port.to_string()]));
         match ssh.args(["--", &destination.host]).output().await {
             Ok(output) if output.status.success() => Ok(Self(String::from_utf8_lossy(&output.stdout).into())),
             Ok(output) => Err(Error::invalid(format!("ssh cannot read its config: {}", one_line(&output.stderr, 600)))),
-            Err(error) if error.kind() == io::ErrorKind::NotFound && !own.exists() => Ok(Self(String::new())),
+            Err(error) if error.kind() == io::ErrorKind::NotFound && file.is_none() && !own.exists() => {
+                Ok(Self(String::new()))
+            }
             Err(error) => {
                 Err(Error::other(format!("cannot run `ssh` to read {}: install OpenSSH's client", own.display()))
                     .with_source(error))

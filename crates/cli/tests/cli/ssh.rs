@@ -42,11 +42,11 @@ fn cutting_the_connection_loses_no_byte_and_reruns_nothing() {
     let runner =
         project.cli(&["run", "../plan.toml", "--json"]).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
     let mut length = 0;
-    for _ in 0..5 {
+    for cuts in 0..5 {
         let before = length;
         wait_until("more output has come", || {
             length = project.run(&["logs", "t", "--raw"]).0.stdout.len();
-            length > before + 50_000
+            length > before + 50_000 && sshd.read("log").matches("Accepted publickey").count() > cuts
         });
         relay.cut();
     }
@@ -58,7 +58,6 @@ fn cutting_the_connection_loses_no_byte_and_reruns_nothing() {
             == (1..=last).map(|number| format!("{number}\n")).collect::<String>()
     );
     assert_eq!((project.sh("git show agent/shell/t:tally").as_str(), sshd.workspaces()), ("ran", 0));
-    assert!(sshd.read("log").matches("Accepted publickey").count() > 3);
 }
 
 #[test]
@@ -114,6 +113,9 @@ fn a_key_with_a_passphrase_works_through_the_agent() {
     let load = "cd ~/.ssh; for n in 1 2 3 4 5 6 7; do ssh-keygen -q -t ed25519 -N '' -f k$n; ssh-add -q k$n; done; ssh-add -q plain";
     let script = format!("({load}); {} run ../plan.toml", crate::SANDFAN);
     Ran::from(project.command("ssh-agent").args(["sh", "-ec", &script])).exits(0);
+    // The server hangs up after too many tries, which is a refusal too.
+    project.sh("rm ~/.ssh/id_rsa ~/.ssh/k?");
+    Ran::from(project.command("ssh-agent").args(["sh", "-ec", &script])).exits(2).says(["refused the login"]);
 }
 
 #[test]
