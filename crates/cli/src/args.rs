@@ -148,6 +148,9 @@ pub(crate) enum Ws {
         /// Throw the work away.
         #[arg(long)]
         discard: bool,
+        /// Go ahead although the workspace was not made for this repository, and may be in use.
+        #[arg(long)]
+        force: bool,
     },
 }
 

@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use sandfan_core::{ObjectId, Payload, Progress, Result, Spec, digest};
+use sandfan_core::{DiffOptions, ObjectId, Payload, Progress, Result, Spec, digest};
 use sandfan_process::{Launcher, Script};
 use serde::de::{self, Deserialize, Deserializer};
 use tokio::sync::OnceCell;
@@ -180,19 +180,24 @@ impl Code {
     }
 
     /// Makes the workspace's folders and checks the code out there. A tree that is in use already
-    /// is moved to this source, and keeps its ignored files.
+    /// is moved to this source, and keeps its ignored files. Files that came with an image stay, as by-products.
     pub async fn install(&self, launcher: &Launcher) -> Result<()> {
         self.spec.report(Progress::Step("checking the code out".into()));
         let script = git_script(include_str!("sh/code_in.sh"))
             .flag("sf_linked", self.packing.linked)
             .flag("sf_lfs_pointers", !self.packing.lfs);
-        if !launcher.set_up(&script.input(self.parcel.archive.clone()).repeatable()).await?.is_empty() {
+        let remarks = launcher.set_up(&script.input(self.parcel.archive.clone()).repeatable()).await?;
+        let remarks = String::from_utf8_lossy(&remarks);
+        if remarks.contains("no-lfs") {
             let warning = "Git LFS files arrive as pointers, since git is set to use `git-lfs` and it is not on PATH";
             self.spec.report(Progress::Warning(warning.into()));
         }
         if let Some(included) = &self.included {
             let script = Script::new(include_str!("sh/include.sh")).flag("sf_linked", self.packing.linked);
             launcher.set_up(&script.input(included.clone()).repeatable()).await?;
+        }
+        if remarks.contains("extras") {
+            crate::fetch_diff(launcher, &DiffOptions::default().without_patch().set_aside()).await?;
         }
         Ok(())
     }

@@ -93,6 +93,9 @@ impl Call {
             Some(code @ ..=128) if !self.stdout.has_begun() && !noise.is_empty() => {
                 failure(ExitStatus::new(code, ExitCause::Exited), &noise)
             }
+            Some(1..=125) if self.stdout.has_begun() => {
+                Error::other("the workspace's shell failed: it may be out of processes")
+            }
             _ => Error::new(ErrorKind::Transport, "the connection ended before the command's exit status arrived"),
         }
     }

@@ -156,3 +156,29 @@ impl Launcher {
         self.located().var("sf_marker", marker).var("sf_proc", "/proc").then(include_str!("sh/stop.sh"))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use futures::TryStreamExt;
+    use sandfan_core::Command;
+
+    use super::*;
+    use crate::Local;
+
+    /// As on macOS.
+    #[tokio::test]
+    async fn without_proc_a_tree_is_found_with_ps() {
+        let folder = tempfile::tempdir().unwrap();
+        let layout = Layout::new(folder.path().join("work"), folder.path().join("state"));
+        let launcher = Launcher::new("test", Shell::new(Local::default()), WorkspaceId::generate("test"), layout);
+        launcher.set_up(&Script::new(":")).await.unwrap();
+        let tree = Command::shell("(env -i sleep 600 & echo $$ $!); exec sleep 600");
+        let mut process = launcher.stream(&tree).await.unwrap();
+        let Some(sandfan_core::Chunk::Stdout(pids)) = process.try_next().await.unwrap() else { panic!("no pids") };
+        let pids = String::from_utf8_lossy(&pids).trim().replace(' ', ",");
+        let count = Script::new(r#"ps -o stat= -p "$pids" | grep -vc Z; :"#).var("pids", pids);
+        assert_eq!(launcher.shell.run(&count).await.unwrap(), "2\n");
+        launcher.shell.run(&launcher.killer(false).var("sf_proc", "/nonexistent")).await.unwrap();
+        assert_eq!(launcher.shell.run(&count).await.unwrap(), "0\n");
+    }
+}

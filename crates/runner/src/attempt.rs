@@ -214,7 +214,14 @@ impl Attempt {
             saved.notices.drain(..).for_each(|text| self.notice(text));
             self.shared.recorder.record(Event::Saved { task: self.task.id.clone(), saved });
         };
-        self.shared.workspaces.save_into(workspace, record, options, &artifacts, announce).await?;
+        let workspaces = &self.shared.workspaces;
+        match workspaces.save_into(workspace, record, options.clone(), &artifacts, announce).await {
+            // What still runs there may be the cause, as when it has used up the processes or the memory.
+            Err(error) if error.kind() == ErrorKind::Other && workspace.jobs().kill_all().await.is_ok() => {
+                workspaces.save_into(workspace, record, options, &artifacts, announce).await?;
+            }
+            result => result?,
+        }
         if let Err(error) = self.keep_conversation(workspace, session).await {
             self.notice(format!("the agent's conversation was not kept: {error:#}"));
         }

@@ -71,11 +71,19 @@ impl Workspaces {
         self.folder().join(format!("{id}.json"))
     }
 
+    fn owner(&self) -> String {
+        format!("{:?} {:?}", rustix::system::uname().nodename(), self.repo.common_dir())
+    }
+
+    /// Whether this id was made for this repository, on this machine.
+    pub fn owns(&self, id: &WorkspaceId) -> bool {
+        id.is_owned_by(&self.owner()) || self.path(id).exists()
+    }
+
     /// Describes a workspace that is yet to be made, with a new id that names this machine and repository.
     pub fn plan(&self, provider: &str, agent: &str, name: Option<&str>, base: ObjectId) -> WorkspaceRecord {
-        let owner = format!("{:?} {:?}", rustix::system::uname().nodename(), self.repo.common_dir());
         let (id, provider, agent, name) =
-            (WorkspaceId::generate(&owner), provider.into(), agent.into(), name.map(Into::into));
+            (WorkspaceId::generate(&self.owner()), provider.into(), agent.into(), name.map(Into::into));
         WorkspaceRecord {
             version: VERSION,
             id,
@@ -93,6 +101,7 @@ impl Workspaces {
     /// Describes a workspace that something else made, so that its work can be saved.
     pub async fn adopt(&self, provider: &str, workspace: &AnyWorkspace) -> Result<WorkspaceRecord> {
         let base = workspace.fetch_diff_with(&DiffOptions::default().without_patch()).await?.base;
+        self.repo.resolve(base.as_str()).await.map_err(|_| Error::invalid("it did not start from this repository"))?;
         Ok(WorkspaceRecord { id: workspace.id().clone(), ..self.plan(provider, "shell", None, base) })
     }
 

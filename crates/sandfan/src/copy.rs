@@ -2,6 +2,7 @@
 //!
 //! If the target is an existing folder, or its name ends in `/`, the source goes inside it.
 
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Seek};
 use std::path::{Component, Path, PathBuf};
@@ -20,9 +21,9 @@ const UNPACK: &str = r#"set -e; trap 'rm -rf "$0" "$0.d"' EXIT
     [ ! -d "$to" ] || to=$to/$2
     if [ -d "$0.d/item" ]; then mkdir -p "$to"; cp -RP "$0.d/item/." "$to"; else mkdir -p "${to%/*}/"; cp "$0.d/item" "$to"; fi"#;
 
-/// Packs `$1` into `$0` if it is a folder, and prints whether it is a `folder` or a `program`.
+/// Packs `$1` into `$0` if it is a folder, and prints `folder`; or else its `ls -l` line.
 const PACK: &str = r#"set -e
-    if [ -d "$1" ]; then echo folder; tar -cf "$0" -C "$1" .; elif [ -x "$1" ]; then echo program; fi"#;
+    if [ -d "$1" ]; then echo folder; tar -cf "$0" -C "$1" .; elif [ -e "$1" ]; then ls -lLd "$1"; fi"#;
 
 fn names_folder(path: &Path) -> bool {
     path.as_os_str().as_encoded_bytes().ends_with(b"/")
@@ -36,26 +37,53 @@ async fn run(workspace: &AnyWorkspace, command: Command) -> Result<String> {
     }
 }
 
-/// Copies `from` on the host to `to` in the workspace. Symlinks inside a folder stay symlinks.
-pub async fn to_workspace(workspace: &AnyWorkspace, from: &Path, to: &Path) -> Result<()> {
-    let source = from.to_owned();
-    let pack = spawn_blocking(move || {
-        let mut tar = tar::Builder::new(tempfile::tempfile()?);
-        tar.mode(tar::HeaderMode::Deterministic);
-        tar.follow_symlinks(!source.is_dir());
-        if source.is_dir() {
-            tar.append_dir_all("item", &source)?
-        } else {
-            tar.append_path_with_name(&source, "item")?
+/// Adds `source` as `name`, with its permissions but not its owner.
+fn pack(tar: &mut tar::Builder<File>, source: &Path, name: &Path, left_out: &mut Vec<PathBuf>) -> io::Result<()> {
+    let is_top = name == Path::new("item");
+    let metadata = if is_top { source.metadata()? } else { source.symlink_metadata()? };
+    let mut header = tar::Header::new_gnu();
+    header.set_metadata(&metadata);
+    header.set_uid(0);
+    header.set_gid(0);
+    header.set_mode(header.mode()? & 0o777);
+    match metadata.file_type() {
+        _ if name.ends_with(".git") => left_out.push(source.into()),
+        kind if kind.is_symlink() => tar.append_link(&mut header, name, source.read_link()?)?,
+        kind if kind.is_file() => {
+            tar.append_data(&mut header, name, io::Read::take(File::open(source)?, metadata.len()))?
         }
-        tar.into_inner()
+        kind if kind.is_dir() => {
+            tar.append_data(&mut header, name, io::empty())?;
+            for entry in source.read_dir()? {
+                let child = entry?.file_name();
+                pack(tar, &source.join(&child), &name.join(&child), left_out)?;
+            }
+        }
+        _ if is_top => return Err(io::Error::other("it is neither a file nor a folder")),
+        _ => left_out.push(source.into()),
+    }
+    Ok(())
+}
+
+/// The name that `source` gets inside a folder. `FOLDER/.` stands for its content.
+fn name_of(source: &Path) -> &OsStr {
+    source.file_name().filter(|_| !source.as_os_str().as_encoded_bytes().ends_with(b"/.")).unwrap_or(".".as_ref())
+}
+
+/// Copies `from` on the host to `to` in the workspace, and returns the paths that it left out:
+/// special files, and each `.git`, which can hold credentials.
+pub async fn to_workspace(workspace: &AnyWorkspace, from: &Path, to: &Path) -> Result<Vec<PathBuf>> {
+    let source = from.to_owned();
+    let packed = spawn_blocking(move || {
+        let (mut tar, mut left_out) = (tar::Builder::new(tempfile::tempfile()?), Vec::new());
+        pack(&mut tar, &source, "item".as_ref(), &mut left_out)?;
+        Ok((tar.into_inner()?, left_out))
     });
-    let archive = async { pack.await? }.await.context(|| format!("cannot read {}", from.display()))?;
+    let (archive, left_out) = async { packed.await? }.await.context(|| format!("cannot read {}", from.display()))?;
     let staged = workspace.files().scratch().join(random_token(8));
     workspace.files().upload(&staged, &Payload::from_file(archive)?).await?;
-    let unpack =
-        Command::shell(UNPACK).arg(staged).arg(Path::new(".").join(to)).arg(from.file_name().unwrap_or(".".as_ref()));
-    run(workspace, unpack).await.map(drop)
+    let unpack = Command::shell(UNPACK).arg(staged).arg(Path::new(".").join(to)).arg(name_of(from));
+    run(workspace, unpack).await.map(|_| left_out)
 }
 
 /// Copies `from` in the workspace to `to` on the host, and returns the paths that it left out.
@@ -63,8 +91,7 @@ pub async fn to_workspace(workspace: &AnyWorkspace, from: &Path, to: &Path) -> R
 /// The workspace is not trusted. Inside a folder, it leaves out whatever is named `.git`, links
 /// that could lead outside, and anything that is neither file, folder nor symlink.
 pub async fn from_workspace(workspace: &AnyWorkspace, from: &Path, to: &Path) -> Result<Vec<PathBuf>> {
-    let target =
-        if to.is_dir() || names_folder(to) { to.join(from.file_name().unwrap_or_default()) } else { to.to_owned() };
+    let target = if to.is_dir() || names_folder(to) { to.join(name_of(from)) } else { to.to_owned() };
     let cannot_write = || format!("cannot write {}", target.display());
     let staged = workspace.files().scratch().join(random_token(8));
     let kind = run(workspace, Command::shell(PACK).arg(&staged).arg(Path::new(".").join(from))).await?;
@@ -72,7 +99,8 @@ pub async fn from_workspace(workspace: &AnyWorkspace, from: &Path, to: &Path) ->
         let content = workspace.files().download(from, MAX_BYTES).await?;
         let write = async {
             tokio::fs::create_dir_all(target.parent().unwrap_or(&target)).await?;
-            let mode = if kind == "program" { 0o777 } else { 0o666 };
+            let mode =
+                kind.bytes().skip(1).take(9).fold(0, |mode, letter| mode << 1 | u32::from(b"rwxst".contains(&letter)));
             content
                 .write_to(
                     &mut tokio::fs::File::options()

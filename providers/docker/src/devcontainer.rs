@@ -78,7 +78,7 @@ impl DevContainer {
         let invalid = |why: &dyn std::fmt::Display| Error::invalid(format!("{}: {why}", path.display()));
         let file: File = jsonc_parser::parse_to_serde_value(text.trim_start_matches('\u{feff}'), &Default::default())
             .map_err(|error| invalid(&error))?;
-        if file.image.is_none() && file.build.is_none() {
+        if (file.image.is_none() && file.build.is_none()) || file.others.contains_key("dockerComposeFile") {
             return Err(invalid(&"it needs `image` or `build.dockerfile`; Docker Compose is not supported"));
         }
         let build_keys = file.build.iter().flat_map(|build| build.others.keys()).map(|key| format!("build.{key}"));
@@ -90,8 +90,7 @@ impl DevContainer {
 
     pub(crate) async fn blueprint(&self, client: &Docker, spec: &Spec) -> Result<Blueprint> {
         let File { image, build, container_env, remote_env, container_user, remote_user, .. } = &self.file;
-        let mut variables = Variables::default();
-        let image = match (build, image.as_ref().map(|image| variables.fill(image))) {
+        let image = match (build, image.as_ref().map(|image| Variables::default().fill(image))) {
             (Some(build), _) => build.run(client, &self.project, &self.path, spec).await?,
             (None, image) => {
                 let image = image.unwrap_or_default();
@@ -99,8 +98,7 @@ impl DevContainer {
             }
         };
         let config = client.inspect_image(&image).await.to("inspect the image")?.config.unwrap_or_default();
-        let inherited = config.env.iter().flatten().filter_map(|pair| pair.split_once('='));
-        variables.container.extend(inherited.map(|(name, value)| (name.to_owned(), value.to_owned())));
+        let mut variables = Variables::of(config.env);
 
         let remote_env = remote_env.iter().filter_map(|(name, value)| Some((name, value.as_ref()?)));
         let mut env = BTreeMap::new();
@@ -119,16 +117,21 @@ impl DevContainer {
             let keys = one_line(self.not_honoured.join(", "), 600);
             spec.report(Progress::Warning(format!("these parts of devcontainer.json are not honoured: {keys}")));
         }
+        let container = workspace
+            .exec
+            .client
+            .inspect_container(&workspace.exec.container, None)
+            .await
+            .to("inspect the container")?;
+        let variables = Variables::of(container.config.unwrap_or_default().env);
         let hooks = [
             ("onCreateCommand", &self.file.on_create_command),
             ("updateContentCommand", &self.file.update_content_command),
             ("postCreateCommand", &self.file.post_create_command),
             ("postStartCommand", &self.file.post_start_command),
         ];
-        let hooks: Vec<_> = hooks
-            .into_iter()
-            .filter_map(|(name, hook)| Some((name, hook.as_ref()?.commands(&Variables::default()))))
-            .collect();
+        let hooks: Vec<_> =
+            hooks.into_iter().filter_map(|(name, hook)| Some((name, hook.as_ref()?.commands(&variables)))).collect();
         for (name, commands) in &hooks {
             spec.report(Progress::Step(format!("running {name}")));
             futures::future::try_join_all(commands.iter().map(|command| run_hook(workspace, name, command))).await?;

@@ -63,9 +63,18 @@ impl Exec {
             LogOutput::Console { message } if tty => Ok(Frame::Stdout(message)),
             _ => Err(Error::new(ErrorKind::Transport, "a command's output was cut short")),
         });
-        let exit = futures::stream::once(exit_code(self.client.clone(), id.clone()))
-            .filter_map(async |code| Some(Ok(Frame::Exit(code?))));
+        let exit = futures::stream::once(self.clone().last_frame(id.clone())).filter_map(std::future::ready);
         Ok((Channel::new(input, frames.chain(exit)), id))
+    }
+
+    async fn last_frame(self, exec: String) -> Option<Result<Frame>> {
+        let code = exit_code(&self.client, &exec).await?;
+        let is_running = async || self.client.inspect_container(&self.container, None).await.ok()?.state?.running;
+        // The daemon accepts a command for a container that is stopping, and then gives it this code.
+        match code == 126 && is_running().await != Some(true) {
+            true => Some(Err(Error::new(ErrorKind::Transport, "the container stopped"))),
+            false => Some(Ok(Frame::Exit(code))),
+        }
     }
 
     /// Starts a container that was stopped, since it still holds its work.
@@ -82,9 +91,9 @@ impl Exec {
     }
 }
 
-async fn exit_code(client: Docker, exec: String) -> Option<i32> {
+async fn exit_code(client: &Docker, exec: &str) -> Option<i32> {
     for tries in 1..=STATUS_TRIES {
-        let state = client.inspect_exec(&exec).await.ok()?;
+        let state = client.inspect_exec(exec).await.ok()?;
         if let (Some(code), Some(false)) = (state.exit_code, state.running) {
             return code.try_into().ok();
         }

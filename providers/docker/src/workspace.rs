@@ -2,10 +2,10 @@ use std::fmt;
 use std::time::Duration;
 
 use bollard::models::ContainerConfig;
-use bollard::query_parameters::CommitContainerOptions;
+use bollard::query_parameters::{CommitContainerOptions, RestartContainerOptions};
 use sandfan_core::{
-    Command, Diff, DiffOptions, Endpoint, Error, ErrorKind, Files, Jobs, Ports, Process, Provider, Pty, Result,
-    Snapshot, Spec, Workspace, WorkspaceId, async_trait, random_token,
+    Command, Diff, DiffOptions, Endpoint, Error, ErrorKind, Files, Job, JobId, Jobs, Ports, Process, Provider, Pty,
+    Result, Snapshot, Spec, Workspace, WorkspaceId, async_trait, random_token,
 };
 use sandfan_process::{Launcher, Shell};
 
@@ -63,7 +63,7 @@ impl Workspace for DockerWorkspace {
     }
 
     fn jobs(&self) -> &dyn Jobs {
-        &self.launcher
+        self
     }
 
     fn pty(&self) -> Option<&dyn Pty> {
@@ -76,6 +76,29 @@ impl Workspace for DockerWorkspace {
 
     fn snapshot(&self) -> Option<&dyn Snapshot> {
         Some(self)
+    }
+}
+
+#[async_trait]
+impl Jobs for DockerWorkspace {
+    async fn start(&self, id: &JobId, command: &Command) -> Result<Job> {
+        self.launcher.start(id, command).await
+    }
+
+    fn attach(&self, id: &JobId) -> Job {
+        self.launcher.attach(id)
+    }
+
+    async fn kill_all(&self) -> Result<()> {
+        match self.launcher.kill_all().await {
+            // At the pids limit no script can run, but the daemon needs none.
+            Err(error) if error.kind() == ErrorKind::Other => {
+                let at_once = RestartContainerOptions { t: Some(0), ..Default::default() };
+                let restarted = self.exec.client.restart_container(&self.exec.container, Some(at_once)).await;
+                restarted.to("restart the container").map_err(self.launcher.blame("kill"))
+            }
+            result => result,
+        }
     }
 }
 

@@ -130,7 +130,9 @@ async fn shake_hands(hop: &Hop, stream: Box<dyn Stream>) -> Result<Handle<Guard>
     let mut session = client::connect_stream(Arc::new(config), stream, guard).await.map_err(|refusal| refusal.0)?;
     match login::log_in(&mut session, hop).await {
         // russh reports a connection that broke during the login as a refusal.
-        Err(_) if session.is_closed() && !dismissed.load(Ordering::SeqCst) => Err(Guard::broken(russh::Error::Disconnect)),
+        Err(_) if session.is_closed() && !dismissed.load(Ordering::SeqCst) => {
+            Err(Guard::broken(russh::Error::Disconnect))
+        }
         result => result.map(|()| session),
     }
 }

@@ -71,6 +71,20 @@ pub(crate) fn verify(hop: &Hop, key: &PublicKey) -> Result<()> {
     {
         return refuse(format!("the host key of {name} ({shown}) is revoked at {place}"));
     }
+    for path in &hop.revoked_keys {
+        let list = std::fs::read(path).context(|| format!("cannot read RevokedHostKeys {}", path.display()))?;
+        if list.starts_with(b"SSHKRL") {
+            return refuse(format!(
+                "{} is a binary revocation list, which sandfan cannot check: list the keys as text",
+                path.display()
+            ));
+        }
+        let is_revoked =
+            |line: &str| PublicKey::from_openssh(line.trim()).is_ok_and(|listed| listed.key_data() == key.key_data());
+        if String::from_utf8_lossy(&list).lines().any(is_revoked) {
+            return refuse(format!("the host key of {name} ({shown}) is revoked in {}", path.display()));
+        }
+    }
     let known: Vec<_> = entries.iter().filter(|(entry, _)| entry.marker().is_none()).collect();
     match (known.first(), hop.host_keys) {
         _ if known.iter().any(|(entry, _)| is_key(entry)) => Ok(()),

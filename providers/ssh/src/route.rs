@@ -27,6 +27,7 @@ pub(crate) struct Hop {
     pub(crate) key_name: String,
     /// New keys go into the first.
     pub(crate) known_hosts: Vec<PathBuf>,
+    pub(crate) revoked_keys: Vec<PathBuf>,
     pub(crate) host_keys: HostKeys,
     pub(crate) proxy_command: Option<String>,
 }
@@ -207,6 +208,7 @@ impl Settings {
                 key_files.map(|file| path(&file)).collect(),
                 &["~/.ssh/known_hosts", "/etc/ssh/ssh_known_hosts"],
             ),
+            revoked_keys: self.all("revokedhostkeys").flat_map(split_paths).map(|file| path(&file)).collect(),
             host_keys: if is_lenient { HostKeys::AcceptNew } else { HostKeys::Strict },
             proxy_command: self.one("proxycommand").map(expand),
             agent,

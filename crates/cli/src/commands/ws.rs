@@ -1,5 +1,6 @@
 //! `ws`: one workspace by hand.
 
+mod destroy;
 mod exec;
 mod find;
 mod list;
@@ -8,8 +9,8 @@ mod shell;
 
 use std::sync::Mutex;
 
-use sandfan::runner::{Runs, Saved, Workspaces};
-use sandfan::{Error, ErrorKind, Progress, Provider, Spec, Workspace};
+use sandfan::runner::Workspaces;
+use sandfan::{Progress, Provider, Spec, Workspace};
 use serde_json::json;
 
 use self::find::Found;
@@ -30,7 +31,7 @@ pub(super) async fn dispatch(command: Ws, json: bool) -> Exit {
         Ws::Url { target, port } => reach::url(target, port, json).await,
         Ws::Diff(target) => diff(target, json).await,
         Ws::Ls { provider } => list::list(provider, json).await,
-        Ws::Destroy { target, discard } => destroy(target, discard, json).await,
+        Ws::Destroy { target, discard, force } => destroy::destroy(target, discard, force, json).await,
     }
 }
 
@@ -77,58 +78,4 @@ pub(super) async fn diff(target: Target, json: bool) -> Exit {
     let about = json!({ "base": diff.base, "commit": diff.commit, "tree": diff.tree });
     super::look::print_changes(about, &diff.files, &diff.patch, json).await?;
     Ok(exit::SUCCESS)
-}
-
-async fn destroy(target: Target, discard: bool, json: bool) -> Exit {
-    let found = Found::look_up(target).await?;
-    if let Some((repo, run)) = found.repo.as_ref().zip(found.record.as_ref().and_then(|record| record.run.as_deref())) {
-        let is_at_work = |state: sandfan::runner::RunState| {
-            state.tasks.iter().any(|task| task.workspace.as_ref() == Some(&found.id) && !task.status.has_ended())
-        };
-        if Runs::new(repo).find(Some(run)).is_ok_and(|run| run.is_live() && run.state().is_ok_and(is_at_work)) {
-            return Err(Error::invalid(format!(
-                "a task of the run {run} is at work in {}: stop that run first",
-                found.id
-            ))
-            .into());
-        }
-    }
-    let saved = if discard { Saved::default() } else { save(&found).await? };
-    match &found.repo {
-        Some(repo) => Workspaces::new(repo.clone()).destroy(&found.provider, &found.id).await?,
-        None => found.provider.remove(&found.id).await?,
-    }
-    saved.notices.iter().for_each(|notice| note(Tone::Warning, "note:", notice));
-    match &saved.branch {
-        _ if json => print_json(
-            &json!({ "id": found.id, "branch": saved.branch, "commit": saved.commit, "artifacts": saved.artifacts }),
-        ),
-        Some(branch) => print(branch),
-        None => {
-            note(Tone::Plain, "destroyed:", if discard { "nothing was saved" } else { "there was nothing to save" })
-        }
-    }
-    Ok(exit::SUCCESS)
-}
-
-async fn save(found: &Found) -> Result<Saved, Failure> {
-    let saving = async {
-        let workspace = match found.provider.attach(&found.id).await {
-            // It is gone, or its create was cut short, so it holds no work.
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Saved::default()),
-            attached => attached?,
-        };
-        let workspaces =
-            Workspaces::new(found.repo.clone().ok_or_else(|| Error::other("there is no repository here to save in"))?);
-        workspace.jobs().kill_all().await?;
-        let mut record = match found.record.clone() {
-            Some(record) => record,
-            None => workspaces.adopt(&found.provider_name, &workspace).await?,
-        };
-        workspaces.save(&workspace, &mut record).await
-    };
-    saving.await.map_err(|error| {
-        let way_out = format!("`sandfan ws destroy --discard {}` removes it with its work", found.id);
-        Error::other(format!("the work could not be saved, so the workspace is kept: {error:#}; {way_out}")).into()
-    })
 }

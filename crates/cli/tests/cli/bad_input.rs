@@ -65,6 +65,8 @@ fn a_bad_plan_names_its_line_and_a_fix() {
         ("[[tasks]]\nid = 'a'".into(), "1:3: unknown key `tasks`; did you mean `task`?"),
         ("[task]\nid = 'a'".into(), "1:1: expected a list here; a task's header is [[task]]"),
         ("\u{feff}[[task]]\r\nid = a".into(), "plan.toml:2:6: "),
+        ("[[task]]\nid = “a”".into(), "curly quotes: retype them"),
+        (format!("version = '1'\n{TASK}"), "expected a whole number"),
         (String::new(), "plan.toml: there are no tasks"),
     ];
     for (plan, message) in cases {

@@ -265,7 +265,7 @@ fn a_devcontainer_gives_the_image_the_user_the_variables_and_the_hooks() {
         "containerEnv": { "ONE": "one", "STOLEN": "${localEnv:HOME}" },
         "remoteEnv": { "PATH": "${containerEnv:PATH}:${containerWorkspaceFolder}/bin" },
         "initializeCommand": "touch initialized",
-        "onCreateCommand": ["sh", "-c", "echo first >>hooks"],
+        "onCreateCommand": ["sh", "-c", "echo ${containerEnv:ONE} >>hooks"],
         "postCreateCommand": { "a": "echo second >>hooks", "b": ["true"] },
         "mounts": ["source=/,target=/host,type=bind"],
         "privileged": true,
@@ -273,15 +273,16 @@ fn a_devcontainer_gives_the_image_the_user_the_variables_and_the_hooks() {
     project.write(".devcontainer/devcontainer.json", definition);
     project.write(
         ".devcontainer/Dockerfile",
-        format!("FROM {GNU_IMAGE}\nUSER root\nARG WORD\nCOPY . /context\nRUN echo $WORD >/word"),
+        format!(
+            "FROM {GNU_IMAGE}\nUSER root\nARG WORD\nCOPY . /context\nRUN mkdir /workspace; echo $WORD >/workspace/word"
+        ),
     );
     project.sh("echo sandfan.toml >.dockerignore; echo secret >.env; commit_all devcontainer");
-    let look = "[[task]]\nid = 't'\nrun = 'echo $(id -un) $ONE [$STOLEN] ${PATH##*:} $(cat /word hooks) $(ls -A /context /host) >seen'";
+    let look = "[[task]]\nid = 't'\nrun = 'echo $(id -un) $ONE [$STOLEN] ${PATH##*:} $(cat word hooks) $(ls -A /context /host) >seen'";
     let ran = project.plan(look, &[]);
     let _built = Variant(format!("sandfan-devcontainer:{}", sandfan::digest(project.root().to_str().unwrap(), 8)));
     ran.exits(0).says(["not honoured: initializeCommand, mounts, privileged, ${localEnv"]);
-    let expected =
-        "dev one [] /workspace/bin built first second /context: .devcontainer .dockerignore .gitignore README";
+    let expected = "dev one [] /workspace/bin built one second /context: .devcontainer .dockerignore .gitignore README";
     assert_eq!(
         project.sh("git show agent/shell/t:seen; test ! -e initialized").replace(" .sandfan.Dockerfile", ""),
         expected
@@ -301,5 +302,21 @@ fn a_devcontainer_gives_the_image_the_user_the_variables_and_the_hooks() {
     fails("{\n\"image\": 3 }".into(), "line 2");
     project.write(".devcontainer/Dockerfile", format!("FROM {BUSYBOX_IMAGE}\nRUN echo went wrong; false"));
     fails(r#"{"build": {"dockerfile": "Dockerfile"}}"#.into(), "| went wrong");
+    assert_engine_tidy(&project);
+}
+
+#[test]
+fn a_task_that_wrecks_its_container_is_saved_all_the_same() {
+    let Some(project) = project_on(BUSYBOX_IMAGE) else { return };
+    let tasks = [
+        ("full", "while (sleep 600 &); do :; done"),
+        ("stuck", "exec 2>&-; while :; do (sleep 600 &) || exec sleep 600; done"),
+        ("killer", "kill -KILL -1; sleep 600"),
+    ];
+    let plan: String = tasks
+        .map(|(id, run)| format!("[[task]]\nid = '{id}'\nrun = 'echo work >work; {run}'\ntimeout = '3s'\n"))
+        .concat();
+    project.plan(&format!("[providers.docker]\npids = 64\n{plan}"), &[]).exits(1);
+    assert_eq!(tasks.map(|(id, _)| project.changed(&format!("agent/shell/{id}"))), [["work"]; 3]);
     assert_engine_tidy(&project);
 }

@@ -63,6 +63,10 @@ fn copy(project: &Project) {
         project.run(&["ws", "cp", from, to]).exits(0);
     }
     project.sh("cd ..; diff -r data back/data; test -L back/data/link; test -x back/data/tool; test -x back/tool; cmp back/x data/deep/file");
+    project.sh("echo secret >.env; chmod 600 .env");
+    project.run(&["ws", "cp", "../repo/.", "w:data"]).exits(0).says(["left out: ../repo/./.git"]);
+    project.run(&["ws", "cp", "w:data/.env", "../back"]).exits(0);
+    assert_eq!(project.sh("ls -l ../back/.env | cut -c 1-10"), "-rw-------");
     project.run(&["ws", "cp", "w:", "../whole"]).exits(0).says(["left out: ./.git"]);
     project.run(&["ws", "cp", "w:missing", "../back"]).exits(1).says(["no file"]);
     project.run(&["ws", "cp", "a", "b"]).exits(2).says(["ID:PATH"]);

@@ -150,3 +150,26 @@ fn lfs_content_arrives_unless_turned_off_or_the_program_is_missing() {
     }
     assert_eq!(project.sh("cat .git/config"), before);
 }
+
+#[test]
+fn little_history_travels_unless_more_is_asked_for() {
+    let project = Project::new();
+    project.sh("for n in 2 3 4 5 6; do echo $n >README; commit_all $n; done");
+    let count = "[[task]]\nid = 't'\nprovider = 'reference'\nrun = 'git fsck 2>&1; git rev-list --count HEAD'";
+    for (setting, commits) in [("", "2\n"), ("history = 1", "1\n"), ("history = 4", "4\n"), ("history = 'all'", "6\n")]
+    {
+        project.plan(&format!("[providers.reference]\n{setting}\n{count}"), &[]).exits(0);
+        assert_eq!(project.run(&["logs", "t", "--raw"]).stdout(), commits);
+    }
+    project.plan(&format!("[providers.reference]\nhistory = 0\n{count}"), &[]).exits(2).says([":2:11:", "from 1 up"]);
+}
+
+#[test]
+fn a_small_pack_that_holds_a_huge_file_is_refused() {
+    let project = Project::new();
+    let bomb =
+        "head -c 1100000000 /dev/zero >big; git -c core.compression=1 add big; git commit -qm big; git rm -q big";
+    let before = project.sh("git count-objects -v");
+    project.run(&["run", "--provider", "reference", "--shell", bomb]).exits(1).says(["1 GiB or more", "is kept"]);
+    assert_eq!((project.sh("git count-objects -v"), project.branches()), (before, vec![]));
+}

@@ -130,6 +130,9 @@ fn host_keys_are_strict() {
     with(String::new()).exits(2).says(["is unknown", "SHA256:", "ssh lab"]);
     with(format!("# note\n{host} {other}")).exits(2).says(["has changed", "known_hosts:2", "ssh-keygen -R"]);
     with(format!("{host} {key}@revoked * {key}")).exits(2).says(["is revoked"]);
+    configure(&project, &sshd, &format!("{}RevokedHostKeys {}", with_key(&sshd), sshd.file("host_key.pub").display()));
+    run(&project).exits(2).says(["is revoked in"]);
+    configure(&project, &sshd, &with_key(&sshd));
     project
         .plan(&format!("{BY_ALIAS}host_keys = 'accept-new'\n{TASK}"), &[])
         .exits(2)

@@ -105,10 +105,25 @@ fn a_copied_or_moved_repository_costs_no_work() {
     let destroy_in =
         |folder: &str| Ran::from(project.cli(&["ws", "destroy", "w"]).current_dir(project.top().join(folder)));
     project.sh("cp -a ../repo ../copy");
-    destroy_in("copy").exits(0);
+    destroy_in("copy").exits(1).says(["does not have it"]);
+    Ran::from(project.cli(&["ws", "destroy", "w", "--discard"]).current_dir(project.top().join("copy"))).exits(0);
     project.sh("mv ../repo ../moved");
     destroy_in("moved").exits(1).says(["has moved"]);
     std::fs::rename(project.top().join("moved"), project.root()).unwrap();
     destroy_in("repo").exits(0);
     assert_eq!(project.changed("agent/shell/w"), ["work"]);
+}
+
+#[test]
+fn another_repositorys_workspace_is_marked_and_left_alone() {
+    let project = Project::new();
+    let id = project.run(&["ws", "create", "--provider", "reference"]).exits(0).stdout().trim().to_owned();
+    project.run(&["ws", "exec", &id, "--", "touch", "work"]).exits(0);
+    project.sh("git clone -q . ../clone");
+    let in_clone = |args: &[&str]| {
+        Ran::from(project.cli(args).args(["--provider", "reference"]).current_dir(project.top().join("clone")))
+    };
+    assert_eq!(in_clone(&["ws", "ls", "--json"]).json()["workspaces"][0]["foreign"], true);
+    in_clone(&["ws", "destroy", &id, "--discard"]).exits(2).says(["--force"]);
+    assert_eq!(in_clone(&["ws", "destroy", &id, "--force"]).exits(0).stdout(), format!("agent/shell/{id}\n"));
 }

@@ -1,5 +1,5 @@
 # Unpacks a parcel into the work tree. The parcel has a folder for the repository, 0, and one for
-# each submodule. Prints `no-lfs` if LFS content had to stay out.
+# each submodule. Prints `no-lfs` if LFS content had to stay out, and `extras` if an image's files stay in.
 
 for sf_tool in git tar; do
   command -v "$sf_tool" >/dev/null ||
@@ -62,7 +62,11 @@ sf_check_out() (
   # In a used tree, files that are right already keep their times, so builds stay warm.
   [ -z "$sf_used" ] || { sf_git read-tree HEAD && { sf_git update-index -q --refresh >/dev/null || :; }; } || exit
   sf_git -c core.sparseCheckout=false reset -q --hard --no-recurse-submodules || exit
-  [ -z "$sf_used" ] || sf_git clean -qffd || exit
+  if [ -n "$sf_used" ] && [ -e "$sf_state/base" ]; then
+    sf_git clean -qffd || exit
+  elif [ -n "$sf_used" ]; then
+    echo extras
+  fi
   # Without a ref, an amend and a gc would take the base away.
   sf_git update-ref refs/worktree/sandfan/base "$sf_commit" || exit
   unset GIT_LFS_SKIP_SMUDGE

@@ -4,15 +4,17 @@
 #   sf_helpers  pids that are not signalled, with their descendants
 #   sf_leaders  pids of wrappers that may have ended, and left orphans in their session
 
+# Prints pids, then `whole`. With no room for another process, a scan would otherwise seem empty.
 sf_marked() {
   if [ -r "$sf_proc/self/stat" ]; then
     # BusyBox `grep -F` misses matches after a zero byte.
-    for sf_file in $(LC_ALL=C grep -ls "$sf_marker=" "$sf_proc"/[0-9]*/environ); do
+    for sf_file in $(LC_ALL=C grep -ls "$sf_marker=" "$sf_proc"/[0-9]*/environ; echo /whole/); do
       sf_file=${sf_file%/*}
       printf '%s ' "${sf_file##*/}"
     done
   else
     ps axeww -o pid= -o command= | LC_ALL=C sed -n "s/^ *\([0-9]*\) .*${sf_marker}[=].*/\1/p" | tr '\n' ' '
+    printf 'whole '
   fi
 }
 
@@ -35,9 +37,10 @@ sf_in_tree() (
 # Sets sf_victims. sf_known remembers them, since killing a parent hides its children.
 sf_scan() {
   sf_victims=
-  sf_known="$sf_known $(sf_marked) "
+  sf_known="$sf_known $(sf_marked)"
+  case $sf_known in *'whole ') sf_known=${sf_known%whole } ;; *) sf_fail other "cannot list processes" ;; esac
   case $sf_known$sf_orphaned in *[0-9]*) ;; *) return ;; esac
-  sf_rows=$(sf_table)
+  sf_rows=$(sf_table) && [ -n "$sf_rows" ] || sf_fail other "cannot list processes"
   sf_spared=" $sf_helpers "
   sf_grew=1
   while [ -n "$sf_grew" ]; do

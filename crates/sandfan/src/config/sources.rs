@@ -36,6 +36,17 @@ const SYNONYMS: &[(&str, &str)] = &[
     ("jobs", "task"),
 ];
 
+/// serde's words, and ours.
+const PLAIN_WORDS: &[(&str, &str)] = &[
+    ("a sequence", "a list"),
+    ("expected a map", "expected a table"),
+    ("missing field", "missing key"),
+    ("expected i64", "expected a whole number"),
+    ("expected u32", "expected a whole number"),
+    ("expected u16", "expected a number up to 65535"),
+    ("expected f64", "expected a number"),
+];
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Trust {
     User,
@@ -98,8 +109,7 @@ impl Sources {
     pub(super) fn merged(&self) -> Result<Spanned<DeTable<'_>>> {
         let mut merged = DeTable::new();
         for source in &self.0 {
-            let table = DeTable::parse(&source.padded)
-                .map_err(|error| self.toml_error(&error, source.start..source.start, &[]))?;
+            let table = DeTable::parse(&source.padded).map_err(|error| self.syntax_error(source, &error))?;
             let mut table = table.into_inner();
             if let Some(version) = table.remove("version") {
                 self.check_version(version)?;
@@ -107,6 +117,21 @@ impl Sources {
             merge(&mut merged, table);
         }
         Ok(Spanned::new(NOWHERE, merged))
+    }
+
+    /// Text that was pasted from a document looks right and is not.
+    fn syntax_error(&self, source: &Source, error: &toml::de::Error) -> Error {
+        let span = error.span().unwrap_or(source.start..source.start);
+        let line_start =
+            source.padded.get(..span.start).and_then(|before| before.rfind('\n')).map_or(source.start, |end| end + 1);
+        let line = source.padded[line_start..].lines().next().unwrap_or_default();
+        match line.contains(['\u{a0}', '“', '”', '‘', '’']) {
+            true => self.error(
+                span,
+                format!("{}; the line has a no-break space or curly quotes: retype them", error.message()),
+            ),
+            false => self.error(span, error.message()),
+        }
     }
 
     fn check_version(&self, version: Spanned<DeValue<'_>>) -> Result<()> {
@@ -166,7 +191,7 @@ fn reword(message: &str, more_keys: &[&str]) -> String {
             "invalid type: map, expected a sequence" => {
                 "expected a list here; a task's header is [[task]], with two brackets".into()
             }
-            _ => message.replace("a sequence", "a list").replace("missing field", "missing key"),
+            _ => PLAIN_WORDS.iter().fold(message.to_owned(), |message, (theirs, ours)| message.replace(theirs, ours)),
         };
     };
     let known: Vec<_> =

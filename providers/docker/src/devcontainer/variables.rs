@@ -11,6 +11,12 @@ pub(super) struct Variables {
 }
 
 impl Variables {
+    /// From Docker's list of `NAME=value`.
+    pub(super) fn of(env: Option<Vec<String>>) -> Self {
+        let pairs = env.iter().flatten().filter_map(|pair| pair.split_once('='));
+        Self { container: pairs.map(|(name, value)| (name.into(), value.into())).collect() }
+    }
+
     pub(super) fn fill(&self, text: &str) -> String {
         let mut pieces = text.split("${");
         let start = pieces.next().unwrap_or_default().to_owned();
@@ -26,8 +32,8 @@ impl Variables {
     fn value<'a>(&'a self, expression: &'a str) -> Option<&'a str> {
         let mut parts = expression.splitn(3, ':');
         match (parts.next()?, parts.next(), parts.next().unwrap_or_default()) {
-            ("containerWorkspaceFolder", None, _) => Some(WORK),
-            ("containerWorkspaceFolderBasename", None, _) => Some(&WORK[1..]),
+            ("containerWorkspaceFolder" | "localWorkspaceFolder", None, _) => Some(WORK),
+            ("containerWorkspaceFolderBasename" | "localWorkspaceFolderBasename", None, _) => Some(&WORK[1..]),
             ("containerEnv", Some(name), default) => Some(self.container.get(name).map_or(default, String::as_str)),
             ("localEnv" | "env", Some(_), default) => Some(default),
             _ => None,

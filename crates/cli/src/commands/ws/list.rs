@@ -20,6 +20,8 @@ pub(super) struct Row {
     branch: Option<String>,
     path: String,
     status: WorkspaceStatus,
+    /// Whether this repository has no record of it.
+    foreign: bool,
 }
 
 impl Row {
@@ -33,6 +35,7 @@ impl Row {
             branch: record.map(WorkspaceRecord::branch_name),
             path: info.path.to_string_lossy().into_owned(),
             status: info.status,
+            foreign: record.is_none(),
         }
     }
 
@@ -86,7 +89,14 @@ pub(super) async fn list(only: Option<String>, json: bool) -> Exit {
     } else {
         let text = |value: Option<String>| value.unwrap_or("-".into());
         let cells = |row: Row| {
-            [row.id.to_string(), row.provider, text(row.agent), text(row.name), row.status.to_string(), row.path]
+            [
+                row.id.to_string(),
+                row.provider,
+                text(row.agent),
+                text(row.name),
+                format!("{}{}", row.status, if row.foreign { " (foreign)" } else { "" }),
+                row.path,
+            ]
         };
         print_table(["ID", "PROVIDER", "AGENT", "NAME", "STATUS", "PATH"], rows.into_iter().map(cells));
     }

@@ -23,19 +23,16 @@ fn in_workspace(word: &OsStr) -> Option<(String, &Path)> {
 
 pub(super) async fn cp(Cp { from, to, provider }: Cp) -> Exit {
     let attach = async |id| Ok::<_, exit::Failure>(Found::look_up(Target { id, provider }).await?.attach().await?);
-    match (in_workspace(&from), in_workspace(&to)) {
+    let left_out = match (in_workspace(&from), in_workspace(&to)) {
         (None, Some((id, path))) => copy::to_workspace(&attach(id).await?, from.as_ref(), path).await?,
-        (Some((id, path)), None) => {
-            for left_out in copy::from_workspace(&attach(id).await?, path, to.as_ref()).await? {
-                note(Tone::Warning, "left out:", left_out.display().to_string());
-            }
-        }
+        (Some((id, path)), None) => copy::from_workspace(&attach(id).await?, path, to.as_ref()).await?,
         _ => {
             return Err(
                 Error::invalid("exactly one of the two paths must be in a workspace, written as ID:PATH").into()
             );
         }
-    }
+    };
+    left_out.iter().for_each(|path| note(Tone::Warning, "left out:", path.display().to_string()));
     Ok(exit::SUCCESS)
 }
 
