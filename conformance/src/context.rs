@@ -66,6 +66,7 @@ impl Ledger {
 pub(crate) struct Run {
     provider: AnyProvider,
     gpu: Option<Gpu>,
+    reachable: Option<String>,
     owner: String,
     ledger: Ledger,
     fixture: OnceCell<Fixture>,
@@ -74,9 +75,18 @@ pub(crate) struct Run {
 }
 
 impl Run {
-    pub(crate) fn new(provider: AnyProvider, gpu: Option<Gpu>) -> Self {
+    pub(crate) fn new(provider: AnyProvider, gpu: Option<Gpu>, reachable: Option<String>) -> Self {
         let (ledger, fixture, workspace, leftovers) = Default::default();
-        Self { provider, gpu, owner: format!("conformance {}", random_token(8)), ledger, fixture, workspace, leftovers }
+        Self {
+            provider,
+            gpu,
+            reachable,
+            owner: format!("conformance {}", random_token(8)),
+            ledger,
+            fixture,
+            workspace,
+            leftovers,
+        }
     }
 
     pub(crate) async fn finish(&self) -> Vec<String> {
@@ -103,6 +113,10 @@ impl Cx {
 
     pub(crate) fn gpu(&self) -> Option<&Gpu> {
         self.run.gpu.as_ref()
+    }
+
+    pub(crate) fn reachable(&self) -> Option<&str> {
+        self.run.reachable.as_deref()
     }
 
     /// The standard repository. No check may change it.

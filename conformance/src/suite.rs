@@ -18,6 +18,7 @@ pub struct Suite {
     parallel: usize,
     timeout: Duration,
     gpu: Option<Gpu>,
+    reachable: Option<String>,
     cancel: Cancel,
 }
 
@@ -25,7 +26,15 @@ impl Suite {
     /// Prepares to run every check, four at a time.
     pub fn new(provider: impl Provider) -> Self {
         let (provider, timeout) = (AnyProvider::new(provider), Duration::from_secs(180));
-        Self { provider, filter: String::new(), parallel: 4, timeout, gpu: None, cancel: Cancel::new() }
+        Self {
+            provider,
+            filter: String::new(),
+            parallel: 4,
+            timeout,
+            gpu: None,
+            reachable: None,
+            cancel: Cancel::new(),
+        }
     }
 
     /// Runs only the checks whose names hold `text`.
@@ -52,6 +61,13 @@ impl Suite {
         self
     }
 
+    /// Names an `http` or `https` URL that workspaces can reach, for the check that one with no
+    /// network cannot. Without it the check uses another workspace, or is skipped.
+    pub fn reach(mut self, url: impl Into<String>) -> Self {
+        self.reachable = Some(url.into());
+        self
+    }
+
     /// Lets `cancel` skip the remaining checks. The suite still cleans up.
     pub fn cancel_with(mut self, cancel: Cancel) -> Self {
         self.cancel = cancel;
@@ -70,7 +86,7 @@ impl Suite {
     /// Runs the checks, and calls `on_result` as each one ends. Dropping the future can leave
     /// workspaces behind: use [`cancel_with`](Self::cancel_with) instead.
     pub async fn run(self, mut on_result: impl FnMut(&CheckResult)) -> Report {
-        let run = Arc::new(Run::new(self.provider.clone(), self.gpu.clone()));
+        let run = Arc::new(Run::new(self.provider.clone(), self.gpu.clone(), self.reachable.clone()));
         let running = self
             .chosen()
             .enumerate()

@@ -3,7 +3,10 @@
 
 use fastrand::Rng;
 use sandfan::{AnyProvider, Command, Config, Provider, Repo, Source, Spec, Workspace};
-use sandfan_testkit::{BUSYBOX_IMAGE, GNU_IMAGE, Project, Sshd, has_docker};
+use sandfan_emulators::Vendor;
+use sandfan_testkit::{BUSYBOX_IMAGE, GNU_IMAGE, Project, Sshd, cloud_table, emulate, has_docker};
+
+const CLOUDS: &[(&str, Vendor)] = &[("e2b", Vendor::E2b)];
 
 /// Words for `printf`, which gives them their odd bytes.
 const NAMES: &[&str] = &[
@@ -84,11 +87,17 @@ async fn outcomes(provider: &AnyProvider, project: &Project, scripts: &[String])
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn random_edits_give_the_same_tree_on_worktree_docker_and_ssh() {
+async fn random_edits_give_the_same_tree_on_every_backend() {
     let (true, Some(sshd)) = (has_docker(), Sshd::start("")) else { return };
     let images = format!(
         "[providers.gnu]\nkind = 'docker'\nimage = '{GNU_IMAGE}'\n[providers.busybox]\nkind = 'docker'\nimage = '{BUSYBOX_IMAGE}'\n"
     );
+    let Some(clouds) = CLOUDS.iter().map(|(_, vendor)| emulate(*vendor, |_| {})).collect::<Option<Vec<_>>>() else {
+        return;
+    };
+    let tables =
+        CLOUDS.iter().zip(&clouds).map(|((name, _), cloud)| format!("[providers.{name}]\n{}", cloud_table(cloud)));
+    let images = images + &tables.collect::<String>();
     for seed in 0..8 {
         let project = Project::new();
         project.sh(&format!("commit_all second; git config core.autocrlf {}", ["false", "true", "input"][seed % 3]));
@@ -101,16 +110,16 @@ async fn random_edits_give_the_same_tree_on_worktree_docker_and_ssh() {
         let scripts: Vec<_> = (0..3).map(|_| (0..15).map(|_| edit(&mut random) + "\n").collect::<String>()).collect();
 
         // The worktree goes last: its objects would hide any that the others failed to send.
-        let mut seen = Vec::new();
-        for name in ["busybox", "gnu", "lab", "worktree"] {
-            seen.push((name, outcomes(&config.provider(name).unwrap(), &project, &scripts).await.unwrap()));
-        }
+        let on = async |name| (name, outcomes(&config.provider(name).unwrap(), &project, &scripts).await.unwrap());
+        let remote = ["busybox", "gnu", "lab"].into_iter().chain(CLOUDS.iter().map(|(name, _)| *name));
+        let mut seen = futures::future::join_all(remote.map(on)).await;
+        seen.insert(0, on("worktree").await);
         for (name, outcomes) in &seen {
             assert!(
                 outcomes.iter().all(|outcome| outcome.starts_with("exit code 0")),
                 "seed {seed} on {name}: {outcomes:?}"
             );
-            assert_eq!(outcomes, &seen[3].1, "seed {seed} on {name}:\n{}", scripts.join("---\n"));
+            assert_eq!(outcomes, &seen[0].1, "seed {seed} on {name}:\n{}", scripts.join("---\n"));
         }
     }
 }

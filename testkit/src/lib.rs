@@ -1,13 +1,17 @@
 //! Fixtures and services for sandfan's own tests. Everything here panics if it cannot do its job.
 #![allow(clippy::unwrap_used)]
 
+mod cloud;
 mod docker;
 mod project;
+mod sdk;
 mod server;
 mod sshd;
 mod tools;
 
+pub use cloud::{cloud_table, emulate};
 pub use docker::{BUSYBOX_IMAGE, GNU_IMAGE, Registry, docker, has_docker};
 pub use project::{Project, Ran, wait_until};
+pub use sdk::Sdk;
 pub use sshd::{Relay, Sshd};
 pub use tools::{MODEL_SERVER, ModelServer, claude, claude_environment, left_out, tools_dir};

@@ -3,8 +3,8 @@
 use std::time::{Duration, SystemTime};
 
 use sandfan_core::{
-    AnyWorkspace, Capability, Command, ErrorKind, ExitCause, Network, Process, Provider, Spec, TerminalSize, Workspace,
-    random_token,
+    AnyWorkspace, Capability, Command, ErrorKind, ExitCause, JobEnd, Network, Process, Provider, Spec, TerminalSize,
+    Workspace, WorkspaceStatus, random_token,
 };
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
@@ -13,7 +13,7 @@ use super::helpers::{eventually, is_listed, kind, paths, read_until, sh};
 use super::{Outcome, Stop};
 use crate::context::Cx;
 
-checks![isolation, gpu, limits, pty, ports, preview_url, network_policy, persistent, snapshot, checkpoint,];
+checks![isolation, gpu, limits, pty, ports, preview_url, network_policy, persistent, snapshot, checkpoint, pause];
 
 fn has(cx: &Cx, capability: Capability) -> bool {
     cx.provider().capabilities().has(capability)
@@ -58,11 +58,21 @@ async fn serve(cx: &Cx, workspace: &AnyWorkspace, port: u16, word: &str) -> Outc
     Ok(server)
 }
 
-async fn answers(url: &str, word: &str) -> Outcome<bool> {
-    let rest = url.strip_prefix("http://").ok_or(Stop::Skipped("the suite cannot fetch an https URL".into()))?;
+async fn answers(cx: &Cx, url: &str, word: &str) -> Outcome<bool> {
+    let Some(rest) = url.strip_prefix("http://") else {
+        // The URL may be a secret, so it goes to curl on stdin.
+        let fetch = r#"command -v curl >/dev/null || { echo no curl; exit; }
+            printf 'url = "%s"\n' "$1" | curl -sgm 10 --max-filesize 65536 -K - || :"#;
+        return match cx.standard_repo().await?.sh_with(fetch, url).await? {
+            reply if reply == "no curl" => Err(Stop::Skipped("this machine has no curl to fetch an https URL".into())),
+            reply => Ok(reply.contains(word)),
+        };
+    };
     let (host, path) = rest.split_once('/').unwrap_or((rest, ""));
+    // Every name under `localhost` is loopback, but not every resolver knows.
+    let address = host.rsplit_once(".localhost:").map_or(host.into(), |(_, port)| format!("127.0.0.1:{port}"));
     let get = async {
-        let (mut connection, mut reply) = (TcpStream::connect(host).await?, String::new());
+        let (mut connection, mut reply) = (TcpStream::connect(address).await?, String::new());
         connection.write_all(format!("GET /{path} HTTP/1.0\r\nHost: {host}\r\n\r\n").as_bytes()).await?;
         connection.take(64 * 1024).read_to_string(&mut reply).await.map(|_| reply)
     };
@@ -94,7 +104,13 @@ async fn gpu(cx: Cx) -> Outcome {
 
 async fn limits(cx: Cx) -> Outcome {
     let spec = cx.standard_spec().await?.cpus(1.0).memory(256 << 20);
-    let workspace = create_with(&cx, Capability::Limits, spec).await?;
+    let workspace = match has(&cx, Capability::Limits) {
+        true => cx.create(&spec).await.map_err(|error| match error.kind() {
+            ErrorKind::Unsupported => Stop::Skipped(format!("1 CPU and 256 MiB are refused: {}", error.message())),
+            _ => error.into(),
+        })?,
+        false => create_with(&cx, Capability::Limits, spec).await?,
+    };
     let greedy = Command::new("dd").args(["if=/dev/zero", "of=/dev/null", "bs=768M", "count=1"]);
     ensure_eq!(workspace.exec(&greedy).await?.status.cause(), ExitCause::OutOfMemory);
     ensure_eq!(workspace.exec(&Command::shell("kill -KILL $$")).await?.status.cause(), ExitCause::Exited);
@@ -125,7 +141,7 @@ async fn ports(cx: Cx) -> Outcome {
     let workspace = create_with(&cx, Capability::Ports, cx.standard_spec().await?.port(port)).await?;
     let _server = serve(&cx, &workspace, port, &word).await?;
     let endpoint = feature(&cx, Capability::Ports, workspace.ports())?.endpoint(port).await?;
-    eventually("the server answers", || answers(&endpoint.url, &word)).await
+    eventually("the server answers", || answers(&cx, &endpoint.url, &word)).await
 }
 
 async fn preview_url(cx: Cx) -> Outcome {
@@ -137,23 +153,28 @@ async fn preview_url(cx: Cx) -> Outcome {
     Ok(())
 }
 
-/// The only address that this connects to is that of another workspace of ours.
+/// The only addresses that this connects to are the user's URL, or that of another workspace of ours.
 async fn network_policy(cx: Cx) -> Outcome {
     let closed = create_with(&cx, Capability::NetworkPolicy, cx.standard_spec().await?.network(Network::None)).await?;
-    let (peer, port) = (cx.fresh().await?, some_port());
-    let _server = serve(&cx, &peer, port, "peer").await?;
-    let address = sh(&peer, "hostname -i | tr ' ' '\\n' | grep -v -e : -e '^127' | head -n 1").await?;
-    let no_peer =
-        || Stop::Skipped("workspaces cannot reach one another, so there is nothing to be cut off from".into());
-    let address: std::net::Ipv4Addr = address.parse().map_err(|_| no_peer())?;
-    // Git is the one client that every workspace has. It traces its request once it has connected.
-    let probe = Command::new("git").args(["ls-remote", &format!("git://{address}:{port}/")]);
-    let probe = probe.env("GIT_TRACE_PACKET", "1").timeout(Duration::from_secs(3));
-    let connects =
-        async |workspace: &AnyWorkspace| Ok(workspace.exec(&probe).await?.stderr_text().contains("git-upload-pack"));
+    let no_target = || Stop::Skipped("workspaces cannot reach one another: name a URL that they can (--reach)".into());
+    let (target, _server) = match cx.reachable() {
+        Some(url) => (url.to_owned(), None),
+        None => {
+            let (peer, port) = (cx.fresh().await?, some_port());
+            let address = sh(&peer, "hostname -i | tr ' ' '\\n' | grep -v -e : -e '^127' | head -n 1").await?;
+            let address: std::net::Ipv4Addr = address.parse().map_err(|_| no_target())?;
+            (format!("git://{address}:{port}/"), Some(serve(&cx, &peer, port, "peer").await?))
+        }
+    };
+    // Git is the one client that every workspace has. It traces its own request, or a server's answer.
+    let probe = Command::new("git").args(["ls-remote", "--", &target]).env("GIT_TERMINAL_PROMPT", "0");
+    let probe = probe.env("GIT_TRACE_PACKET", "1").env("GIT_TRACE_CURL", "1").timeout(Duration::from_secs(3));
+    let sign = if target.starts_with("git:") { "git-upload-pack" } else { "Recv header: HTTP" };
+    let connects = async |workspace: &AnyWorkspace| Ok(workspace.exec(&probe).await?.stderr_text().contains(sign));
     let open = cx.shared().await?;
-    eventually("the peer answers", || connects(&open)).await.map_err(|_| no_peer())?;
-    ensure!(!connects(&closed).await?, "a workspace with no network reached another");
+    let reached = eventually("a workspace with a network gets an answer", || connects(&open)).await;
+    reached.map_err(|failure| if cx.reachable().is_some() { failure } else { no_target() })?;
+    ensure!(!connects(&closed).await?, "a workspace with no network got an answer");
     Ok(())
 }
 
@@ -206,5 +227,26 @@ async fn checkpoint(cx: Cx) -> Outcome {
     sh(&workspace, "rm before.txt notes.txt; echo after >after.txt").await?;
     checkpoints.restore(&name).await?;
     ensure_eq!(paths(&workspace.fetch_diff().await?), ["before.txt"]);
+    Ok(())
+}
+
+async fn pause(cx: Cx) -> Outcome {
+    feature(&cx, Capability::Pause, cx.shared().await?.pause())?;
+    let workspace = cx.fresh().await?;
+    let sleeper = feature(&cx, Capability::Pause, workspace.pause())?;
+    let waiter = Command::shell("read -r word; echo $word >woken.txt").piped_stdin();
+    let job = workspace.jobs().start(&"waiter".parse()?, &waiter).await?;
+    let is_stopped = || async {
+        let listing = cx.provider().list().await?;
+        Ok(listing.iter().any(|info| info.id == *workspace.id() && info.status == WorkspaceStatus::Stopped))
+    };
+    sleeper.pause().await?;
+    sleeper.pause().await?;
+    eventually("it is listed as stopped", is_stopped).await?;
+    ensure_eq!(sh(&cx.provider().attach(workspace.id()).await?, "cat version").await?, "third");
+    sleeper.pause().await?;
+    job.send(0, "awake\n").await?;
+    ensure!(matches!(job.wait().await?, JobEnd::Exited(status) if status.success()), "the job did not carry on");
+    ensure_eq!(sh(&workspace, "cat woken.txt").await?, "awake");
     Ok(())
 }

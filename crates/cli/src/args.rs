@@ -112,6 +112,9 @@ pub(crate) struct Conformance {
     /// Also check that a workspace gets this GPU.
     #[arg(long, num_args = 0..=1, default_missing_value = "1")]
     pub(crate) gpu: Option<Gpu>,
+    /// A URL that workspaces can reach, to check that one with no network cannot.
+    #[arg(long, value_name = "URL")]
+    pub(crate) reach: Option<String>,
 }
 
 #[derive(Debug, Subcommand)]

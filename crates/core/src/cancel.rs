@@ -19,6 +19,16 @@ impl Cancel {
         self.0.cancel();
     }
 
+    /// Makes a request that is raised when this one is, and that can also be raised alone.
+    pub fn child(&self) -> Self {
+        Self(self.0.child_token())
+    }
+
+    /// Returns a value that raises the request when it is dropped.
+    pub fn on_drop(&self) -> impl Send + use<> {
+        self.0.clone().drop_guard()
+    }
+
     /// Whether the request has been raised.
     pub fn is_cancelled(&self) -> bool {
         self.0.is_cancelled()

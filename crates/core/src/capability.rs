@@ -28,6 +28,8 @@ pub enum Capability {
     Snapshot,
     /// A workspace can be rolled back to an earlier state.
     Checkpoint,
+    /// A workspace can be put to sleep with its processes, and costs no compute until it is used again.
+    Pause,
 }
 
 impl fmt::Display for Capability {

@@ -84,3 +84,11 @@ pub trait Checkpoints: Send + Sync {
     /// Puts the disk back as it was at that checkpoint.
     async fn restore(&self, name: &str) -> Result<()>;
 }
+
+/// Putting one workspace to sleep.
+#[async_trait]
+pub trait Pause: Send + Sync {
+    /// Freezes the workspace. Open streams fail, and jobs carry on once it wakes, which it does
+    /// when it is next used or attached to. A job that is being followed wakes it at once.
+    async fn pause(&self) -> Result<()>;
+}

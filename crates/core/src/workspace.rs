@@ -5,8 +5,8 @@ use std::time::SystemTime;
 use async_trait::async_trait;
 
 use crate::{
-    AnyProvider, Checkpoints, Command, Diff, DiffOptions, Files, Jobs, Output, Ports, Process, Provider, Pty, Result,
-    Snapshot, Spec, WorkspaceId,
+    AnyProvider, Checkpoints, Command, Diff, DiffOptions, Files, Jobs, Output, Pause, Ports, Process, Provider, Pty,
+    Result, Snapshot, Spec, WorkspaceId,
 };
 
 /// A copy of some code, and the means to run commands in it.
@@ -94,6 +94,11 @@ pub trait Workspace: Send + Sync + 'static {
     fn checkpoints(&self) -> Option<&dyn Checkpoints> {
         None
     }
+
+    /// Pausing, if the provider has [`Capability::Pause`](crate::Capability::Pause).
+    fn pause(&self) -> Option<&dyn Pause> {
+        None
+    }
 }
 
 /// A workspace of any backend. Clones share the workspace.
@@ -166,6 +171,10 @@ impl Workspace for AnyWorkspace {
 
     fn checkpoints(&self) -> Option<&dyn Checkpoints> {
         self.0.checkpoints()
+    }
+
+    fn pause(&self) -> Option<&dyn Pause> {
+        self.0.pause()
     }
 }
 

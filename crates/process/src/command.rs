@@ -11,9 +11,9 @@ use crate::call::{Call, new_token, wrap};
 use crate::files::anchored;
 use crate::running::Running;
 use crate::transport::Input;
-use crate::{BOOT, Channel, Launcher, Reader, Script, quote};
+use crate::{BOOT, Channel, Launcher, Quirks, Reader, Script, quote};
 
-const OOM_COUNTERS: &str = "/sys/fs/cgroup/memory.events /sys/fs/cgroup/memory/memory.oom_control";
+const CGROUP_COUNTERS: &str = "/sys/fs/cgroup/memory.events /sys/fs/cgroup/memory/memory.oom_control";
 
 /// The name of the variable that marks one command's tree.
 pub(crate) fn command_marker(token: &str) -> String {
@@ -105,10 +105,15 @@ impl Launcher {
         } else {
             argv[0].clone()
         };
+        let oom_counters = match quirks {
+            Quirks { own_kernel: true, .. } => "/proc/vmstat",
+            Quirks { own_cgroup: true, .. } => CGROUP_COUNTERS,
+            _ => "",
+        };
         self.located()
             .var("sf_program", program)
             .var("sf_cwd", anchored(command.get_cwd().unwrap_or(Path::new("."))))
-            .var("sf_oom_files", if quirks.own_cgroup { OOM_COUNTERS } else { "" })
+            .var("sf_oom_files", oom_counters)
             .raw(&env)
             .then("}")
             .raw(&[br#"sf_exec() { exec "$sf_program" "#, args.join(&b' ').as_slice(), b"; }"].concat())

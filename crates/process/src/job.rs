@@ -88,6 +88,9 @@ impl SpooledJob {
             let seconds = timeout.min(MAX_SECONDS).as_millis() as f64 / 1000.0;
             script = script.var("sf_timeout", seconds.to_string()).join(&self.launcher.stopper(&command_marker(token)));
         }
+        if let Some(code) = self.launcher.shell.transport.quirks().beside_jobs {
+            script = script.flag("sf_has_companion", true).then("sf_companion() {").then(code).then("}");
+        }
         script.then(include_str!("sh/workspace.sh")).then(include_str!("sh/job_start.sh"))
     }
 }

@@ -20,6 +20,7 @@ mod running;
 mod script;
 mod shell;
 mod transport;
+mod tunnels;
 
 pub use folders::Folders;
 pub use launcher::{Launcher, Layout};
@@ -28,3 +29,4 @@ pub use locks::IdLocks;
 pub use script::{Script, quote};
 pub use shell::Shell;
 pub use transport::{BOOT, Channel, Frame, Quirks, Reader, Resize, Transport};
+pub use tunnels::Tunnels;

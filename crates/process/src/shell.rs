@@ -14,6 +14,12 @@ use crate::{Channel, Reader, Script, Transport};
 
 /// The most that [`Shell::run`] accepts on stdout.
 pub(crate) const MAX_ANSWER: u64 = 64 * 1024 * 1024;
+/// Above this, an input is offered to [`Transport::store`].
+const LARGE_INPUT: u64 = 256 * 1024;
+const READ_STORED: &str = r#"
+    [ -r "$sf_stored" ] || sf_fail transport "a transfer did not arrive"
+    exec <"$sf_stored"
+    rm -f "$sf_stored""#;
 
 /// Pauses between tries, which give up after about two minutes.
 pub(crate) fn backoff() -> ExponentialBuilder {
@@ -66,8 +72,13 @@ impl Shell {
     pub(crate) async fn start_for(&self, reader: Reader, script: &Script) -> Result<Call> {
         let token = new_token();
         let hooks = Script::new("sf_before() { :; }; sf_after() { :; }").then(self.linger_until_read());
-        let line = wrap(&token, false, &hooks, script).line();
-        Ok(converse(self.transport.open_for(reader).await?, line, script.input.clone(), &token, false))
+        let stored = if script.input.len() > LARGE_INPUT { self.transport.store(&script.input).await? } else { None };
+        let (first, input) = match stored {
+            Some(path) => (Script::new(READ_STORED).var("sf_stored", path), Payload::default()),
+            None => (Script::default(), script.input.clone()),
+        };
+        let line = wrap(&token, false, &hooks, &first.join(script)).line();
+        Ok(converse(self.transport.open_for(reader).await?, line, input, &token, false))
     }
 
     /// Defines `sf_linger` for a shell whose stdin stays open until its output has been read.

@@ -1,12 +1,12 @@
 use std::fmt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::pin::Pin;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use futures::stream::BoxStream;
 use futures::{Stream, StreamExt};
-use sandfan_core::{Error, ErrorKind, Result, TerminalSize, async_trait};
+use sandfan_core::{Error, ErrorKind, Payload, Result, TerminalSize, async_trait};
 use tokio::io::AsyncWrite;
 
 /// The argument of `sh -c` on every channel. It holds no `'`, `!`, `\` or newline, so in single
@@ -29,6 +29,12 @@ pub trait Transport: Send + Sync + 'static {
     /// Starts `sh SCRIPT` on a new terminal. The channel needs [`Channel::with_resize`].
     async fn open_terminal(&self, _script: &Path, _size: TerminalSize) -> Result<Channel> {
         Err(Error::new(ErrorKind::Unsupported, "this provider has no terminals"))
+    }
+
+    /// Puts a large input in a new file, for a transport that can do so better than through stdin.
+    /// The script that needs it reads the file and removes it.
+    async fn store(&self, _input: &Payload) -> Result<Option<PathBuf>> {
+        Ok(None)
     }
 
     /// How this transport differs from a plain remote shell.
@@ -60,6 +66,11 @@ pub struct Quirks {
     pub cuts_output: bool,
     /// The machine is a cgroup of its own, whose out-of-memory kills are the workspace's.
     pub own_cgroup: bool,
+    /// The machine has a kernel of its own, whose out-of-memory kills are the workspace's.
+    pub own_kernel: bool,
+    /// Shell code that runs beside each job, as to keep the machine awake. Its stdin ends when the
+    /// job does, and `$sf_token` is unique to the job.
+    pub beside_jobs: Option<&'static str>,
 }
 
 /// What comes back from a shell.

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use sandfan_agents::Request;
 use sandfan_core::text::one_line;
 use sandfan_core::{
-    AnyWorkspace, Capability, Command, DiffOptions, Error, ErrorKind, ObjectId, Progress, Provider, Result, Workspace,
+    AnyWorkspace, Capability, Command, DiffOptions, Error, ErrorKind, ObjectId, Progress, Provider, Result, Spec,
+    Workspace,
 };
 
 use crate::mask::{Masker, looks_secret};
@@ -26,7 +27,7 @@ pub(crate) struct Attempt {
 fn failure(error: &Error) -> Outcome {
     match error.kind() {
         ErrorKind::Cancelled => Outcome::new(TaskStatus::Cancelled, "the run was cancelled"),
-        _ => Outcome::new(TaskStatus::Failed, format!("{error:#}")),
+        kind => Outcome { error_kind: Some(kind), ..Outcome::new(TaskStatus::Failed, format!("{error:#}")) },
     }
 }
 
@@ -54,9 +55,16 @@ impl Attempt {
         };
         let keep = match self.create(&record).await {
             Ok(workspace) => {
-                let (outcome, unsaved) = self.work(&workspace, &mut record).await;
+                let (outcome, unsaved) = tokio::select! {
+                    ended = self.work(&workspace, &mut record) => ended,
+                    never = self.renew(&workspace) => match never {},
+                };
+                let keep = unsaved || self.shared.runner.keep;
+                if keep {
+                    self.hold(&workspace).await;
+                }
                 announce(outcome);
-                unsaved || self.shared.runner.keep
+                keep
             }
             Err(error) => {
                 announce(failure(&error));
@@ -117,7 +125,7 @@ impl Attempt {
         shared.recorder.intend(started).await?;
         let spec =
             shared.workspaces.spec(record).resources(self.task.resources.clone()).cancel_with(shared.cancel.clone());
-        let spec = spec.on_progress(move |news| match news {
+        let spec = self.task.lifetime().into_iter().fold(spec, Spec::lifetime).on_progress(move |news| match news {
             Progress::Warning(text) => shared.recorder.notice(&task, text),
             Progress::Step(text) => {
                 _ = shared.recorder.mention(text.len(), Event::Progress { task: task.clone(), text })
@@ -138,7 +146,7 @@ impl Attempt {
             Ok(ended) => ended,
             Err(error) if error.kind() == ErrorKind::ProgramNotFound => {
                 let message = format!("{}: install it where `{}` runs tasks", error.message(), self.pool.name);
-                return (Outcome::new(TaskStatus::Failed, message), false);
+                return (failure(&Error::new(error.kind(), message)), false);
             }
             Err(error) => (failure(&error), None),
         };
@@ -149,13 +157,19 @@ impl Attempt {
                 "; the workspace is kept: `sandfan ws exec {id} -- ...` reaches it, and `sandfan ws destroy {id}` saves again"
             );
             let unsaved = format!("the work was not saved: {error:#}{}", if is_there { &way_out } else { "" });
-            let error = Some(outcome.error.map_or(unsaved.clone(), |first| format!("{first}; {unsaved}")));
-            return (Outcome { status: TaskStatus::Failed, error, ..outcome }, is_there);
+            let error_kind = Some(error.kind());
+            let error = Some(match outcome.error {
+                Some(first) if !is_there && outcome.error_kind == error_kind => format!("{first}; its work is lost"),
+                Some(first) => format!("{first}; {unsaved}"),
+                None => unsaved,
+            });
+            return (Outcome { status: TaskStatus::Failed, error, error_kind, ..outcome }, is_there);
         }
         if let Some(line) = self.task.verify.as_ref().filter(|_| outcome.succeeded()) {
             let verified = self.step(workspace, Phase::Verify, self.equip(workspace, Command::shell(line))).await;
             let verified = verified.map_or_else(|error| failure(&error), |(outcome, _)| outcome);
-            (outcome.status, outcome.error) = (verified.status, verified.error);
+            (outcome.status, outcome.error, outcome.error_kind) =
+                (verified.status, verified.error, verified.error_kind);
         }
         (outcome, false)
     }

@@ -80,16 +80,24 @@ impl Runner {
         };
         let Resources { cpus, memory, gpu, network, ports, .. } = task.resources.clone();
         let mut resources = Resources::default();
+        let refused =
+            |key, error: Error| (key, Error::new(error.kind(), format!("on `{}`, {}", pool.name, error.message())));
         let mut admit = |key, add: &dyn Fn(&mut Resources)| {
             add(&mut resources);
-            let refusal = pool.provider.validate(&Spec::new(Source::Empty).resources(resources.clone()));
-            refusal.map_err(|error| (key, Error::new(error.kind(), format!("on `{}`, {}", pool.name, error.message()))))
+            pool.provider
+                .validate(&Spec::new(Source::Empty).resources(resources.clone()))
+                .map_err(|error| refused(key, error))
         };
         admit("cpus", &|resources| resources.cpus = cpus)?;
         admit("memory", &|resources| resources.memory = memory)?;
         admit("gpu", &|resources| resources.gpu = gpu.clone())?;
         admit("network", &|resources| resources.network = network)?;
         admit("ports", &|resources| resources.ports = ports.clone())?;
+        if let Some(lifetime) = task.lifetime() {
+            pool.provider
+                .validate(&Spec::new(Source::Empty).lifetime(lifetime))
+                .map_err(|error| refused("timeout", error))?;
+        }
 
         let Work::Prompt { agent: name, prompt } = &task.work else { return Ok(()) };
         let Some(agent) = self.agents.get(name) else {

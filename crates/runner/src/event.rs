@@ -3,7 +3,7 @@
 use std::fmt;
 use std::path::Path;
 
-use sandfan_core::{ObjectId, WorkspaceId};
+use sandfan_core::{ErrorKind, ObjectId, WorkspaceId};
 use serde::{Deserialize, Serialize};
 
 /// One thing that happened in a run. Text in it may come from a workspace: pass it through
@@ -175,6 +175,8 @@ pub struct Outcome {
     pub result: Option<String>,
     /// Why the task did not succeed.
     pub error: Option<String>,
+    /// The kind of that error, if it was the provider's or sandfan's and not the task's own.
+    pub error_kind: Option<ErrorKind>,
     /// What the agent says it cost, in US dollars.
     pub cost: Option<f64>,
 }

@@ -23,6 +23,7 @@ mod check;
 mod event;
 mod inputs;
 mod journal;
+mod lifetime;
 mod mask;
 mod plan;
 mod recorder;

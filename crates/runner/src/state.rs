@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use sandfan_core::{ObjectId, WorkspaceId};
+use sandfan_core::{ErrorKind, ObjectId, WorkspaceId};
 use serde::Serialize;
 
 use crate::{Event, Phase, PlannedTask, TaskStatus};
@@ -50,6 +50,8 @@ pub struct TaskState {
     pub result: Option<String>,
     /// Why it did not succeed.
     pub error: Option<String>,
+    /// The kind of that error, if it was the provider's or sandfan's and not the task's own.
+    pub error_kind: Option<ErrorKind>,
     /// What the agent says it cost, in US dollars.
     pub cost: Option<f64>,
     /// The latest phase that it entered.
@@ -115,6 +117,7 @@ impl RunState {
                 let task = &mut tasks[*positions.get(&task)?];
                 (task.status, task.exit_code, task.ended_at) = (outcome.status, outcome.exit_code, Some(at));
                 (task.result, task.error, task.cost) = (outcome.result, outcome.error, outcome.cost);
+                task.error_kind = outcome.error_kind;
             }
             Event::Destroyed { task } => tasks[*positions.get(&task)?].workspace = None,
             Event::RunEnded => self.ended = true,

@@ -7,6 +7,7 @@ use futures::TryStreamExt;
 use sandfan_agents::{AgentEvent, Transcript};
 use sandfan_core::{
     AnyWorkspace, Chunk, Command, Error, ErrorKind, ExitCause, Job, JobEnd, JobEvent, Offsets, Result, Workspace,
+    format_duration,
 };
 use tokio::fs::File;
 use tokio::io::AsyncWriteExt;
@@ -130,8 +131,8 @@ impl Attempt {
         let (task_status, error) = match (status.cause(), verdict.error) {
             _ if stopped == Some(Stopped::Cancelled) => (TaskStatus::Cancelled, Some("the run was cancelled".into())),
             (cause, _) if cause == ExitCause::TimedOut || stopped == Some(Stopped::Overdue) => {
-                let limit = jiff::SignedDuration::try_from(self.task.timeout.unwrap_or_default()).unwrap_or_default();
-                (TaskStatus::TimedOut, Some(format!("{name}timed out after {limit:#}")))
+                let limit = format_duration(self.task.timeout.unwrap_or_default());
+                (TaskStatus::TimedOut, Some(format!("{name}timed out after {limit}")))
             }
             (_, Some(error)) if phase == Phase::Run => (TaskStatus::Failed, Some(error)),
             (_, Some(error)) => (TaskStatus::Failed, Some(format!("{name}failed: {error}"))),
@@ -139,7 +140,14 @@ impl Attempt {
         };
         let result = verdict.message.filter(|_| agent.is_some());
         Ok((
-            Outcome { status: task_status, exit_code: Some(status.code()), result, error, cost: verdict.cost },
+            Outcome {
+                status: task_status,
+                exit_code: Some(status.code()),
+                result,
+                error,
+                error_kind: None,
+                cost: verdict.cost,
+            },
             session,
         ))
     }

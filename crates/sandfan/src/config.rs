@@ -19,7 +19,6 @@ use toml::Spanned;
 use self::providers::Configured;
 use self::schema::{Document, TaskTable};
 use self::sources::{Sources, Trust};
-pub use self::values::parse_duration;
 use crate::Registry;
 
 const DEFAULT_PROVIDER: &str = "worktree";

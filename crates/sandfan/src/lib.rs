@@ -20,7 +20,7 @@ mod config;
 pub mod copy;
 mod registry;
 
-pub use config::{Config, ConfigBuilder, parse_duration};
+pub use config::{Config, ConfigBuilder};
 pub use registry::{Kind, ProviderContext, Registry};
 #[doc(inline)]
 pub use sandfan_agents as agents;
@@ -28,6 +28,9 @@ pub use sandfan_core::*;
 #[cfg(feature = "docker")]
 #[doc(inline)]
 pub use sandfan_docker as docker;
+#[cfg(feature = "e2b")]
+#[doc(inline)]
+pub use sandfan_e2b as e2b;
 pub use sandfan_git::{History, Repo};
 #[doc(inline)]
 pub use sandfan_runner as runner;

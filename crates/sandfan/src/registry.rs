@@ -80,6 +80,9 @@ impl Default for Registry {
                 sandfan_docker::DockerProvider::new(context.project, config)
             })
             .user_keys(sandfan_docker::DockerConfig::USER_KEYS),
+            #[cfg(feature = "e2b")]
+            Kind::new(sandfan_e2b::KIND, |config, _| sandfan_e2b::E2bProvider::new(config))
+                .user_keys(sandfan_e2b::E2bConfig::USER_KEYS),
             #[cfg(feature = "ssh")]
             Kind::new(sandfan_ssh::KIND, |config, _| sandfan_ssh::SshProvider::new(config))
                 .user_keys(sandfan_ssh::SshConfig::USER_KEYS),

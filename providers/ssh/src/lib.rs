@@ -22,7 +22,6 @@ mod pool;
 mod provider;
 mod route;
 mod transport;
-mod tunnel;
 mod workspace;
 
 pub use config::{HostKeys, SshConfig};

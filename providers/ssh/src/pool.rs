@@ -119,30 +119,19 @@ impl Pool {
         line.connection.get_or_init(connect).await.as_ref().map(|connection| &connection.session).map_err(Clone::clone)
     }
 
-    /// Connects if need be, once.
+    /// Connects if need be.
     pub(crate) async fn check(&self) -> Result<()> {
-        self.session(&self.lease(Purpose::Shared).line).await.map(drop)
+        persist(|| async { self.session(&self.lease(Purpose::Shared).line).await.map(drop) }).await
     }
 
-    /// Opens a channel, on another connection if one is full or has died. A refused login is not repeated.
+    /// Opens a channel, on another connection if one is full or has died.
     pub(crate) async fn open(&self, purpose: Purpose) -> Result<(Channel<Msg>, Lease)> {
-        let mut tries = 0;
-        loop {
+        persist(|| async {
             let lease = self.lease(purpose);
-            let error = match self.session(&lease.line).await {
-                Ok(session) => match self.open_on(session, &lease, purpose).await {
-                    Ok(channel) => return Ok((channel, lease)),
-                    Err(error) => error,
-                },
-                Err(error) => error,
-            };
-            drop(lease);
-            tries += 1;
-            if tries == TRIES || !error.is_retryable() {
-                return Err(error);
-            }
-            tokio::time::sleep(Duration::from_millis(50) * (tries - 1).pow(2)).await;
-        }
+            let channel = self.open_on(self.session(&lease.line).await?, &lease, purpose).await?;
+            Ok((channel, lease))
+        })
+        .await
     }
 
     async fn open_on(&self, session: &Handle<Guard>, lease: &Lease, purpose: Purpose) -> Result<Channel<Msg>> {
@@ -164,4 +153,15 @@ impl Pool {
             }
         })
     }
+}
+
+/// Tries again after a failure that may pass. A refused login is not repeated.
+async fn persist<T, F: Future<Output = Result<T>>>(attempt: impl Fn() -> F) -> Result<T> {
+    for tries in 0..TRIES - 1 {
+        match attempt().await {
+            Err(error) if error.is_retryable() => tokio::time::sleep(Duration::from_millis(50) * tries.pow(2)).await,
+            result => return result,
+        }
+    }
+    attempt().await
 }

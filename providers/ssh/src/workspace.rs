@@ -4,9 +4,9 @@ use sandfan_core::{
     Command, Diff, DiffOptions, Endpoint, Files, Jobs, Output, Ports, Process, Provider, Pty, Result, Spec, Workspace,
     WorkspaceId, async_trait,
 };
-use sandfan_process::Launcher;
+use sandfan_process::{Launcher, Tunnels};
 
-use crate::tunnel::Tunnels;
+use crate::pool::Purpose;
 use crate::{KIND, SshProvider};
 
 /// A folder on the host. Clones share the workspace and its tunnels.
@@ -73,7 +73,15 @@ impl Workspace for SshWorkspace {
 #[async_trait]
 impl Ports for SshWorkspace {
     async fn endpoint(&self, port: u16) -> Result<Endpoint> {
-        let local = self.tunnels.open(self.provider.pool(), port).await.map_err(self.launcher.blame("endpoint"))?;
-        Ok(Endpoint::new(format!("http://127.0.0.1:{local}"), true))
+        let pool = self.provider.pool().clone();
+        let forward = move |mut client| {
+            let pool = pool.clone();
+            async move {
+                let (channel, _lease) = pool.open(Purpose::Port(port)).await?;
+                tokio::io::copy_bidirectional(&mut client, &mut channel.into_stream()).await.ok();
+                Ok(())
+            }
+        };
+        self.tunnels.open(port, forward).await.map_err(self.launcher.blame("endpoint"))
     }
 }

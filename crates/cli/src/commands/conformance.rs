@@ -21,6 +21,7 @@ pub(super) async fn conformance(args: args::Conformance, json: bool) -> Exit {
     provider.check().await.map_err(Failure::usage)?;
 
     let cancel = cancel_on_interrupt()?;
+    let suite = args.reach.into_iter().fold(suite, Suite::reach);
     let report = args.gpu.into_iter().fold(suite, Suite::gpu).cancel_with(cancel.clone()).run(show).await;
     if json {
         print_json(&report)

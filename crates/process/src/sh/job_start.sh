@@ -49,6 +49,10 @@ exec 7>&1 </dev/null >/dev/null 2>&1
 sf_helpers=$!
 { exec 7>&- 8>&- <err.pipe; sf_spool err; } &
 sf_helpers="$sf_helpers $!"
+if [ -n "$sf_has_companion" ]; then
+  { exec <alive 7>&- 8>&-; sf_companion; } &
+  sf_helpers="$sf_helpers $!"
+fi
 if [ -n "$sf_piped" ]; then
   { exec 7>&- 8>&- <>wake >in.pipe; sf_feed; } &
   sf_feeder=$! sf_helpers="$sf_helpers $!"

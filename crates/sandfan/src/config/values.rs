@@ -5,17 +5,8 @@ use std::marker::PhantomData;
 use std::time::Duration;
 
 use sandfan_core::text::one_line;
-use sandfan_core::{Error, Gpu, Result};
+use sandfan_core::{Error, Gpu, Result, parse_duration};
 use serde::de::{self, Deserialize, Deserializer};
-
-/// Parses a duration as config files write it: `90s`, `30m`, `1h 30m`.
-pub fn parse_duration(text: &str) -> Result<Duration> {
-    let parsed = text.trim().parse::<jiff::SignedDuration>().ok().and_then(|signed| Duration::try_from(signed).ok());
-    parsed.filter(|duration| !duration.is_zero()).ok_or_else(|| {
-        let fix = "write a number above zero with a unit, as in \"90s\", \"30m\" or \"1h 30m\"";
-        Error::invalid(format!("{:?} is not a duration: {fix}", one_line(text, 70)))
-    })
-}
 
 /// A value that is parsed from text, and may be written bare if it is a number or a boolean.
 pub(super) trait FromText: Sized {

@@ -1,0 +1,234 @@
+//! The control plane, but for creating.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use percent_encoding::percent_decode_str;
+use serde_json::{Value, json};
+
+use super::create::TEAM;
+use super::{E2b, KEY, Life, Vm, error};
+use crate::call::{Answer, Call, Head, empty, json, with_header};
+use crate::face::Face;
+use crate::world::{Locked, newest_first, random_id};
+
+const MAX_PAGE: usize = 100;
+
+fn merged(mut object: Value, more: Value) -> Value {
+    more.as_object().into_iter().flatten().for_each(|(key, value)| object[key] = value.clone());
+    object
+}
+
+impl E2b {
+    pub(super) async fn control(&self, mut call: Call) -> Answer {
+        let body = call.json().await.ok_or_else(|| error(400, "validation error: request body has an error"))?;
+        let (head, segments, has_v2) = (call.head.clone(), call.head.segments(), !self.world.has_quirk("old-server"));
+        match head.header("x-api-key") {
+            Some(KEY) => {}
+            Some(_) => {
+                return Err(error(
+                    401,
+                    "Invalid API key, please visit https://e2b.dev/docs/api-key for more information.",
+                ));
+            }
+            None => return Err(error(401, "authorization header is missing")),
+        }
+        match (head.method(), &segments.iter().map(String::as_str).collect::<Vec<_>>()[..]) {
+            ("POST", ["v2", "sandboxes"]) if has_v2 => self.create(body, head.header("idempotency-key"), true).await,
+            ("POST", ["v2", "sandboxes"]) => Err(error(400, "validation error: method not allowed")),
+            ("POST", ["sandboxes"]) => self.create(body, head.header("idempotency-key"), false).await,
+            ("GET", ["v2", "sandboxes"]) => self.list(&head),
+            ("GET", ["sandboxes", id]) => Ok(json(200, self.detail(&*self.find(id)?))),
+            ("DELETE", ["sandboxes", id]) => {
+                self.vanish(&self.find(id)?.id);
+                self.world.release();
+                Ok(empty(204))
+            }
+            ("POST", ["v2", "sandboxes", id, "connect"]) if has_v2 => {
+                self.connect(id, self.timeout(&body["timeout"], Some(300))?)
+            }
+            ("POST", ["sandboxes", id, "connect"]) => self.connect(id, self.timeout(&body["timeout"], None)?),
+            ("POST", ["sandboxes", id, "timeout"]) => self.set_end(id, body["timeout"].as_u64().unwrap_or(0), true),
+            ("POST", ["sandboxes", id, "refreshes"]) => {
+                self.set_end(id, body["duration"].as_u64().unwrap_or(0).max(15), false)
+            }
+            ("POST", ["sandboxes", id, "pause"]) => self.pause(id),
+            ("POST", ["sandboxes", id, "snapshots"]) => self.snapshot(id, &body).await,
+            ("GET", ["snapshots"]) => self.snapshots(&head),
+            ("DELETE", ["templates", name]) => self.delete_snapshot(name),
+            _ => Err(error(404, "validation error: no matching operation was found")),
+        }
+    }
+
+    fn find(&self, id: &str) -> Answer<Arc<Vm>> {
+        if !id.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit()) {
+            return Err(error(400, "Invalid sandbox ID"));
+        }
+        let missing = || error(404, format!("Sandbox \"{id}\" doesn't exist or you don't have access to it"));
+        self.sandboxes.locked().get(id).cloned().ok_or_else(missing)
+    }
+
+    fn find_running(&self, id: &str) -> Answer<Arc<Vm>> {
+        Some(self.find(id)?)
+            .filter(|vm| !vm.life().is_paused)
+            .ok_or_else(|| error(404, format!("Sandbox \"{id}\" not found")))
+    }
+
+    fn identity(&self, vm: &Vm) -> Value {
+        json!({
+            "templateID": vm.template.id, "alias": vm.template.alias, "sandboxID": vm.id, "clientID": "6532622b",
+            "envdVersion": self.envd_version(),
+        })
+    }
+
+    /// What a create or a connect answers.
+    pub(super) fn connection(&self, vm: &Vm) -> Value {
+        let access = json!({ "trafficAccessToken": vm.traffic_token, "domain": self.world.domain() });
+        with_token(merged(self.identity(vm), access), vm)
+    }
+
+    fn listed(&self, vm: &Vm) -> Value {
+        let Life { started, end, is_paused, .. } = vm.life();
+        let mut listed = merged(
+            self.identity(vm),
+            json!({
+                "startedAt": started, "endAt": end, "state": vm.state(), "cpuCount": vm.cpus, "memoryMB": vm.memory_mb,
+                "diskSizeMB": 10240,
+            }),
+        );
+        if vm.request["metadata"].as_object().is_some_and(|labels| !labels.is_empty()) {
+            listed["metadata"] = vm.request["metadata"].clone();
+        }
+        if !self.world.has_quirk("old-server") {
+            listed["pausedRetentionSeconds"] = vm.request["pausedRetentionSeconds"].clone();
+            listed["expiresAt"] = json!(self.retention(vm).filter(|_| is_paused).map(|kept| end + kept));
+        }
+        listed
+    }
+
+    fn detail(&self, vm: &Vm) -> Value {
+        let on_timeout = if vm.request["autoPause"] == true { "pause" } else { "kill" };
+        let more =
+            json!({ "domain": self.world.domain(), "lifecycle": { "onTimeout": on_timeout, "autoResume": false } });
+        with_token(merged(self.listed(vm), more), vm)
+    }
+
+    fn paged(&self, head: &Head, items: Vec<(String, Value)>) -> Answer {
+        let limit = head.query("limit").map_or(Some(MAX_PAGE), |limit| limit.parse().ok());
+        let limit = limit
+            .filter(|limit| (1..=MAX_PAGE).contains(limit))
+            .ok_or_else(|| error(400, "validation error: limit"))?;
+        let page = self.world.page(items, head.query("nextToken").as_deref(), limit);
+        let (page, next) = page.ok_or_else(|| error(400, "Invalid next token"))?;
+        Ok(next.iter().fold(json(200, page.into()), |reply, next| with_header(reply, "x-next-token", next)))
+    }
+
+    fn list(&self, head: &Head) -> Answer {
+        let filter = head.query("metadata").map_or(Some(Vec::new()), |query| parse_filter(&query));
+        let filter = filter.ok_or_else(|| error(400, "Error parsing metadata: invalid key value pair in query"))?;
+        let states = head.query("state").unwrap_or("running,paused".into());
+        let matches = |vm: &&Arc<Vm>| {
+            states.split(',').any(|state| state == vm.state())
+                && filter.iter().all(|(key, value)| vm.request["metadata"][key] == **value)
+        };
+        let entry = |vm: &Arc<Vm>| (newest_first(vm.life().started, &vm.id), self.listed(vm));
+        self.paged(head, self.all().iter().filter(matches).map(entry).collect())
+    }
+
+    /// The plan's limit is applied in silence.
+    fn move_end(&self, vm: &Vm, timeout: Duration, may_shorten: bool) {
+        let (mut life, limit) = (vm.life.locked(), self.world.options.max_lifetime);
+        let end = (self.world.now() + timeout.min(limit)).min(life.started + limit);
+        life.end = if may_shorten { end } else { end.max(life.end) };
+    }
+
+    fn set_end(&self, id: &str, seconds: u64, may_shorten: bool) -> Answer {
+        self.move_end(&*self.find_running(id)?, Duration::from_secs(seconds), may_shorten);
+        Ok(empty(204))
+    }
+
+    fn connect(&self, id: &str, timeout: Duration) -> Answer {
+        let vm = self.find(id)?;
+        if !vm.life().is_paused {
+            self.move_end(&vm, timeout, false);
+            return Ok(json(200, self.connection(&vm)));
+        }
+        if !self.world.has_room(self.running()) {
+            return Err(self.full());
+        }
+        let now = self.world.now();
+        *vm.life.locked() = Life { started: now, end: now + timeout, is_paused: false, run: Default::default() };
+        vm.machine.freeze(false);
+        Ok(json(201, self.connection(&vm)))
+    }
+
+    fn pause(&self, id: &str) -> Answer {
+        let vm = self.find(id)?;
+        if vm.life().is_paused {
+            return Err(error(409, format!("Error pausing sandbox - sandbox '{id}' is already paused")));
+        }
+        vm.pause(self.world.now());
+        Ok(empty(204))
+    }
+
+    async fn snapshot(&self, id: &str, body: &Value) -> Answer {
+        let vm = self.find_running(id)?;
+        if self.world.has_quirk("old-envd") {
+            return Err(error(
+                400,
+                "sandbox envd version must be at least 0.5.0 to create snapshots, current version: 0.4.3",
+            ));
+        }
+        let disk = vm.machine.disk.copy().await.map_err(|_| error(500, "Error creating snapshot template"))?;
+        let mut template = vm.template.clone();
+        (template.id, template.disk) = (random_id(20), Some(Arc::new(disk)));
+        template.alias = body["name"].as_str().unwrap_or(&template.id).into();
+        let (info, mut templates) = (snapshot_info(&template.id, &template.alias), self.templates.locked());
+        templates.retain(|known| known.disk.is_none() || known.alias != template.alias);
+        templates.push(template);
+        Ok(json(201, info))
+    }
+
+    fn snapshots(&self, head: &Head) -> Answer {
+        let templates = self.templates.locked().clone().into_iter().filter(|template| template.disk.is_some());
+        self.paged(
+            head,
+            templates.map(|template| (template.id.clone(), snapshot_info(&template.id, &template.alias))).collect(),
+        )
+    }
+
+    fn delete_snapshot(&self, name: &str) -> Answer {
+        let mut templates = self.templates.locked();
+        let index = templates.iter().position(|template| template.disk.is_some() && template.is_called(name));
+        let index = index.ok_or_else(|| error(404, format!("template '{name}' not found")))?;
+        let id = &templates[index].id;
+        if self.all().iter().any(|vm| vm.template.id == *id) {
+            return Err(error(
+                400,
+                format!("cannot delete template '{id}' because there are running sandboxes using it"),
+            ));
+        }
+        templates.remove(index);
+        Ok(empty(204))
+    }
+}
+
+fn with_token(mut object: Value, vm: &Vm) -> Value {
+    vm.token.iter().for_each(|token| object["envdAccessToken"] = token.as_str().into());
+    object
+}
+
+fn snapshot_info(id: &str, alias: &str) -> Value {
+    let names = Vec::from_iter((id != alias).then(|| format!("{TEAM}/{alias}")));
+    json!({ "snapshotID": format!("{}:default", names.first().map_or(id, String::as_str)), "names": names })
+}
+
+/// The value has been decoded once. It is decoded again whole, and a third time in parts.
+fn parse_filter(query: &str) -> Option<Vec<(String, String)>> {
+    let decode = |text: &str| percent_decode_str(&text.replace('+', " ")).decode_utf8().ok().map(String::from);
+    let pair = |text: &str| match text.split('=').collect::<Vec<_>>()[..] {
+        [key, value] => decode(key).zip(decode(value)),
+        _ => None,
+    };
+    decode(query)?.split('&').map(pair).collect()
+}

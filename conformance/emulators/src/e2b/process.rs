@@ -1,0 +1,252 @@
+//! envd's process service, in the Connect protocol's JSON form.
+
+use std::io;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use bytes::Bytes;
+use futures::{StreamExt, stream};
+use rustix::process::Signal;
+use serde_json::{Value, json};
+use tokio::io::AsyncWriteExt;
+use tokio::net::unix::pipe::Sender;
+use tokio::sync::mpsc;
+use tokio_util::sync::CancellationToken;
+
+use super::{Vm, files};
+use crate::call::{Answer, Call, Head, Refused, Reply, empty, json, pairs, reply, streamed, strings};
+use crate::machine::{Child, Pipe, Terminal};
+use crate::world::Locked;
+
+const STREAM: &str = "application/connect+json";
+const QUEUE: usize = 64;
+
+pub(super) struct Process {
+    pid: i32,
+    request: Value,
+    stdin: tokio::sync::Mutex<Option<Sender>>,
+    terminal: Option<Terminal>,
+    readers: Mutex<Vec<mpsc::Sender<Bytes>>>,
+    /// After a signal, the end no longer waits for the pipes to close.
+    signalled: CancellationToken,
+}
+
+fn envelope(flags: u8, message: &Value) -> Bytes {
+    let json = message.to_string();
+    [&[flags][..], &(json.len() as u32).to_be_bytes(), json.as_bytes()].concat().into()
+}
+
+fn event(event: Value) -> Bytes {
+    envelope(0, &json!({ "event": event }))
+}
+
+fn failed_stream(code: &str, message: &str) -> Bytes {
+    envelope(2, &json!({ "error": { "code": code, "message": message } }))
+}
+
+fn failed(status: u16, code: &str, message: impl AsRef<str>) -> Refused {
+    json(status, json!({ "code": code, "message": message.as_ref() })).into()
+}
+
+pub(super) async fn answer(vm: Arc<Vm>, method: &str, mut call: Call) -> Answer {
+    let is_stream = matches!(method, "Start" | "Connect");
+    if call.head.header("content-type") != Some(if is_stream { STREAM } else { "application/json" }) {
+        return Ok(empty(415));
+    }
+    let body = call.bytes().await.unwrap_or_default();
+    let message = match body.split_first_chunk::<5>().filter(|_| is_stream) {
+        Some((&[0, a, b, c, d], rest)) if u32::from_be_bytes([a, b, c, d]) as usize == rest.len() => rest,
+        _ if is_stream => &[],
+        _ => &body,
+    };
+    let request: Value = serde_json::from_slice(message).map_err(|why| match is_stream {
+        true => reply(200, STREAM, failed_stream("invalid_argument", &format!("unmarshal message: {why}"))).into(),
+        false => failed(400, "invalid_argument", format!("unmarshal message: {why}")),
+    })?;
+    match method {
+        "Start" => return Ok(start(vm, request, &call.head).await),
+        "Connect" => {
+            let missing = |_| reply(200, STREAM, failed_stream("not_found", "process not found"));
+            return Ok(events(&vm, &*select(&vm, &request).map_err(missing)?, &call.head));
+        }
+        "List" => return Ok(json(200, list(&vm))),
+        "SendInput" => select(&vm, &request)?.write(&request["input"]).await?,
+        "CloseStdin" => select(&vm, &request)?.close().await?,
+        "SendSignal" => {
+            let process = select(&vm, &request)?;
+            let signal = match request["signal"].as_str() {
+                Some("SIGNAL_SIGKILL") => Signal::KILL,
+                Some("SIGNAL_SIGTERM") => Signal::TERM,
+                _ => return Err(failed(501, "unimplemented", "invalid signal")),
+            };
+            process.signalled.cancel();
+            vm.machine.signal(process.pid, signal);
+        }
+        "Update" => {
+            let process = select(&vm, &request)?;
+            let terminal =
+                process.terminal.as_ref().ok_or_else(|| failed(500, "internal", "tty not assigned to process"))?;
+            size(&request).into_iter().for_each(|size| terminal.resize(size));
+        }
+        _ => return Err(failed(501, "unimplemented", format!("the emulator has no {method}"))),
+    }
+    Ok(json(200, json!({})))
+}
+
+fn size(request: &Value) -> Option<(u16, u16)> {
+    let part = |name: &str| request["pty"]["size"][name].as_u64().unwrap_or(0) as u16;
+    request["pty"].is_object().then(|| (part("rows"), part("cols")))
+}
+
+/// A lookup by tag gives up at the first other tag that it meets.
+fn select(vm: &Vm, request: &Value) -> Answer<Arc<Process>> {
+    let (selector, processes) = (&request["process"], vm.processes.locked());
+    let found = match selector["pid"].as_i64() {
+        Some(pid) => processes.get(&(pid as i32)),
+        None => {
+            let first = processes.values().find(|process| process.request["tag"].is_string());
+            first.filter(|process| process.request["tag"] == selector["tag"])
+        }
+    };
+    found.cloned().ok_or_else(|| failed(404, "not_found", format!("process {selector} not found")))
+}
+
+fn list(vm: &Vm) -> Value {
+    let entry = |process: &Arc<Process>| {
+        let mut entry = json!({ "config": process.request["process"], "pid": process.pid });
+        process.request.get("tag").into_iter().for_each(|tag| entry["tag"] = tag.clone());
+        entry
+    };
+    let processes: Vec<_> = vm.processes.locked().values().map(entry).collect();
+    if processes.is_empty() { json!({}) } else { json!({ "processes": processes }) }
+}
+
+async fn start(vm: Arc<Vm>, request: Value, head: &Head) -> Reply {
+    let config = &request["process"];
+    let wrapper =
+        ["/bin/sh", "-c", r#"exec "${@}""#, "--", config["cmd"].as_str().unwrap_or_default()].map(String::from);
+    let mut spawn = vm.machine.command([&wrapper[..], &strings(&config["args"])].concat());
+    let own = json!({ "E2B_SANDBOX": "true", "E2B_SANDBOX_ID": vm.id, "E2B_TEMPLATE_ID": vm.template.id });
+    spawn.env.extend([&vm.request["envVars"], &own, &config["envs"]].into_iter().flat_map(pairs));
+    spawn.cwd = files::resolve(&vm, config["cwd"].as_str().unwrap_or_default());
+    (spawn.has_stdin, spawn.terminal) = (request["stdin"] != false, size(&request));
+    let missing = format!("cwd '{}' does not exist", spawn.cwd);
+    let Child { pid, stdin, mut output, terminal, exit } = match vm.machine.spawn(spawn).await {
+        Ok(child) => child,
+        Err(why) if why.kind() == io::ErrorKind::NotFound => {
+            return reply(200, STREAM, failed_stream("invalid_argument", &missing));
+        }
+        Err(why) => return reply(200, STREAM, failed_stream("unavailable", &why.to_string())),
+    };
+    let (readers, signalled) = Default::default();
+    let process = Arc::new(Process { pid, request, stdin: stdin.into(), terminal, readers, signalled });
+    vm.processes.locked().insert(pid, process.clone());
+    let stream = events(&vm, &process, head);
+    let deadline = head.header("connect-timeout-ms").and_then(|text| text.parse().ok()).filter(|&time| time > 0);
+    tokio::spawn(async move {
+        let pump = async {
+            while let Some((pipe, bytes)) = output.next().await {
+                let name = if pipe == Pipe::Stderr {
+                    "stderr"
+                } else if process.terminal.is_some() {
+                    "pty"
+                } else {
+                    "stdout"
+                };
+                process.tell(event(json!({ "data": { name: BASE64_STANDARD.encode(bytes) } }))).await;
+            }
+        };
+        let end = async {
+            process.signalled.run_until_cancelled(pump).await;
+            exit.await
+        };
+        let last = tokio::select! {
+            status = end => [event(json!({ "end": describe(status) })), envelope(2, &json!({}))].concat().into(),
+            () = tokio::time::sleep(Duration::from_millis(deadline.unwrap_or(0))), if deadline.is_some() => {
+                vm.machine.signal(pid, Signal::KILL);
+                failed_stream("deadline_exceeded", "context deadline exceeded")
+            }
+        };
+        vm.processes.locked().remove(&pid);
+        process.tell(last).await;
+        process.readers.locked().clear();
+    });
+    stream
+}
+
+/// Zero values are left out.
+fn describe(status: ExitStatus) -> Value {
+    let name = match status.signal() {
+        Some(1) => "hangup",
+        Some(2) => "interrupt",
+        Some(11) => "segmentation fault",
+        Some(13) => "broken pipe",
+        Some(15) => "terminated",
+        _ => "killed",
+    };
+    match status.code().map(|code| (code, format!("exit status {code}"))) {
+        Some((0, text)) => json!({ "exited": true, "status": text }),
+        Some((code, text)) => json!({ "exitCode": code, "exited": true, "status": text, "error": text }),
+        None => json!({ "exitCode": -1, "status": format!("signal: {name}"), "error": format!("signal: {name}") }),
+    }
+}
+
+/// The process's events from now on. Nothing is replayed.
+fn events(vm: &Vm, process: &Process, head: &Head) -> Reply {
+    let (sender, receiver) = mpsc::channel(QUEUE);
+    process.readers.locked().push(sender);
+    let silence = head.header("keepalive-ping-interval").and_then(|text| text.parse().ok()).unwrap_or(90);
+    let (pid, run, off) = (process.pid, vm.life().run, vm.machine.off.clone());
+    let next = move |receiver: Option<mpsc::Receiver<Bytes>>| {
+        let (run, off) = (run.clone(), off.clone());
+        async move {
+            let mut receiver = receiver?;
+            let piece = tokio::select! {
+                biased;
+                // Users have seen both ways for a stream to end with its sandbox.
+                () = off.cancelled(), if pid % 2 == 0 => return Some((Ok(failed_stream("unavailable", "sandbox ended")), None)),
+                () = off.cancelled() => Err(io::ErrorKind::ConnectionReset.into()),
+                () = run.cancelled() => Err(io::ErrorKind::ConnectionReset.into()),
+                piece = receiver.recv() => Ok(piece?),
+                () = tokio::time::sleep(Duration::from_secs(silence)) => Ok(event(json!({ "keepalive": {} }))),
+            };
+            Some((piece, Some(receiver)))
+        }
+    };
+    streamed(
+        STREAM,
+        stream::iter([Ok(event(json!({ "start": { "pid": pid } })))]).chain(stream::unfold(Some(receiver), next)),
+    )
+}
+
+impl Process {
+    /// Waits for each reader in turn. With none, the event is lost.
+    async fn tell(&self, event: Bytes) {
+        let readers = self.readers.locked().clone();
+        for reader in readers {
+            reader.send(event.clone()).await.ok();
+        }
+    }
+
+    async fn write(&self, input: &Value) -> Answer<()> {
+        let internal = |why: &str| failed(500, "internal", format!("error writing to stdin: {why}"));
+        let field = if self.terminal.is_some() { "pty" } else { "stdin" };
+        let text = input[field].as_str().ok_or_else(|| internal(&format!("input should be written to the {field}")))?;
+        let bytes = BASE64_STANDARD.decode(text).map_err(|why| failed(400, "invalid_argument", why.to_string()))?;
+        let mut stdin = self.stdin.lock().await;
+        let stdin = stdin.as_mut().ok_or_else(|| internal("stdin not enabled or closed"))?;
+        stdin.write_all(&bytes).await.map_err(|why| internal(&why.to_string()))
+    }
+
+    async fn close(&self) -> Answer<()> {
+        if self.terminal.is_some() {
+            return Err(failed(500, "unknown", "error closing stdin: cannot close stdin for PTY process"));
+        }
+        self.stdin.lock().await.take();
+        Ok(())
+    }
+}

@@ -1,0 +1,37 @@
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use futures::future::BoxFuture;
+use serde::Serialize;
+use serde_json::Value;
+
+use crate::call::{Call, Reply};
+
+/// A sandbox, as whoever runs the emulator sees it.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Sandbox {
+    /// The vendor's id or name for it.
+    pub id: String,
+    /// The vendor's word for its state.
+    pub state: String,
+    /// The request that created it.
+    pub request: Value,
+}
+
+/// One vendor's wire protocol.
+pub(crate) trait Face: Send + Sync + 'static {
+    fn environment(&self) -> BTreeMap<&'static str, String>;
+
+    fn answer(self: Arc<Self>, call: Call) -> BoxFuture<'static, Reply>;
+
+    /// The vendor's way to say that requests come too fast.
+    fn rate_limited(&self, call: &Call) -> Reply;
+
+    /// Does what has become due by the service's clock.
+    fn tick(&self);
+
+    fn sandboxes(&self) -> Vec<Sandbox>;
+
+    fn vanish(&self, id: &str);
+}

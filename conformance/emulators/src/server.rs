@@ -1,0 +1,187 @@
+//! Accepts connections, and stands between them and the face with latency, faults and counters.
+
+use std::io;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use futures::{StreamExt, TryStreamExt, stream};
+use http_body_util::{BodyExt, BodyStream, StreamBody};
+use hyper::Request;
+use hyper::body::Incoming;
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
+use jiff::fmt::rfc2822::DateTimePrinter;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::{TcpListener, UnixListener};
+
+use crate::call::{Call, Head, Reply, reply, with_header};
+use crate::face::Face;
+use crate::world::{Locked, World, random_id};
+use crate::{Fault, Recorded, control};
+
+const TICK: Duration = Duration::from_millis(100);
+
+pub(crate) fn listen(
+    tcp: std::net::TcpListener,
+    unix: std::os::unix::net::UnixListener,
+    world: Arc<World>,
+    face: Arc<dyn Face>,
+) -> io::Result<impl Future<Output = ()>> {
+    tcp.set_nonblocking(true).and(unix.set_nonblocking(true))?;
+    rustix::net::listen(&tcp, 4096)?;
+    let (tcp, unix, server) = (TcpListener::from_std(tcp)?, UnixListener::from_std(unix)?, Server { world, face });
+    Ok(async move {
+        let mut ticks = tokio::time::interval(TICK);
+        loop {
+            tokio::select! {
+                Ok((stream, _)) = tcp.accept() => {
+                    stream.set_nodelay(true).ok();
+                    tokio::spawn(server.clone().serve(stream));
+                }
+                Ok((stream, _)) = unix.accept() => drop(tokio::spawn(server.clone().serve(stream))),
+                _ = ticks.tick() => server.face.tick(),
+            }
+        }
+    })
+}
+
+#[derive(Clone)]
+struct Server {
+    world: Arc<World>,
+    face: Arc<dyn Face>,
+}
+
+fn broken() -> io::Error {
+    io::ErrorKind::ConnectionReset.into()
+}
+
+impl Server {
+    async fn serve(self, stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) {
+        self.world.traffic.locked().connections += 1;
+        let stream = TokioIo::new(Counted { stream, world: self.world.clone() });
+        let service = service_fn(|request| self.clone().exchange(request));
+        hyper::server::conn::http1::Builder::new().serve_connection(stream, service).with_upgrades().await.ok();
+    }
+
+    /// An error closes the connection with no reply.
+    async fn exchange(self, request: Request<Incoming>) -> io::Result<Reply> {
+        let (parts, body) = request.into_parts();
+        let route = format!("{} {}", parts.method, parts.uri.path());
+        let mut call = Call { head: Head(parts), body: body.into_data_stream().map_err(io::Error::other).boxed() };
+        if call.head.0.uri.path().starts_with("/_emulator/") {
+            return Ok(control::answer(&self.world, &*self.face, call).await);
+        }
+        if self.world.options.record {
+            self.record(&mut call);
+            // A face may refuse a request unread.
+            if call.head.header("content-length").is_some() {
+                call.buffer().await?;
+            }
+        }
+        let fault = self.world.faults.locked().draw(&route);
+        self.world.traffic.locked().requests += 1;
+        self.world.traffic.locked().faults += u64::from(fault != Fault::None);
+        if !self.world.options.latency.is_zero() {
+            tokio::time::sleep(self.world.options.latency).await;
+        }
+        let reply = with_header(self.suffer(fault, call).await?, "x-request-id", &random_id(16));
+        let date = DateTimePrinter::new().timestamp_to_rfc9110_string(&self.world.now());
+        Ok(with_header(reply, "date", &date.unwrap_or_default()))
+    }
+
+    fn record(&self, call: &mut Call) {
+        let (parts, mut recorded) = (&call.head.0, self.world.recorded.locked());
+        let headers = parts.headers.iter().map(|(name, value)| (name.to_string(), value.to_str().unwrap_or("").into()));
+        let (method, path, query) = (parts.method.to_string(), parts.uri.path(), parts.uri.query().unwrap_or_default());
+        recorded.push(Recorded {
+            method,
+            path: path.into(),
+            query: query.into(),
+            headers: headers.collect(),
+            body: vec![],
+        });
+        let (world, index) = (self.world.clone(), recorded.len() - 1);
+        let body = std::mem::replace(&mut call.body, stream::empty().boxed());
+        call.body = body.inspect_ok(move |piece| world.recorded.locked()[index].body.extend_from_slice(piece)).boxed();
+    }
+
+    /// In a task of its own, a request is carried out although its client goes away.
+    async fn carry_out(&self, call: Call) -> io::Result<Reply> {
+        self.face.tick();
+        Ok(tokio::spawn(self.face.clone().answer(call)).await?)
+    }
+
+    async fn suffer(&self, fault: Fault, mut call: Call) -> io::Result<Reply> {
+        let balancer = |status| reply(status, "text/html", format!("<html><body><h1>{status}</h1></body></html>"));
+        match fault {
+            Fault::None => self.carry_out(call).await,
+            Fault::RateLimited => call.bytes().await.map(|_| self.face.rate_limited(&call)),
+            Fault::Unavailable => call.bytes().await.map(|_| balancer(503)),
+            Fault::BadGateway => self.carry_out(call).await.map(|_| balancer(502)),
+            Fault::LostReply => self.carry_out(call).await.and(Err(broken())),
+            Fault::Late(delay) => {
+                call.buffer().await?;
+                let server = self.clone();
+                tokio::spawn(async move {
+                    tokio::time::sleep(delay).await;
+                    server.carry_out(call).await.map(drop)
+                });
+                Err(broken())
+            }
+            Fault::Cut(pieces) | Fault::Shortened(pieces) | Fault::Stalled(pieces) => {
+                // A face that upgrades the connection does the cutting itself.
+                call.head.0.extensions.insert(fault);
+                let ending = match fault {
+                    Fault::Cut(_) => stream::once(async {
+                        // What came before must reach the client.
+                        tokio::time::sleep(Duration::from_millis(2)).await;
+                        Err(broken())
+                    })
+                    .boxed(),
+                    Fault::Stalled(_) => stream::pending().boxed(),
+                    _ => stream::empty().boxed(),
+                };
+                let reply = self.carry_out(call).await?;
+                if reply.status().is_informational() {
+                    return Ok(reply);
+                }
+                Ok(reply.map(|body| {
+                    BodyExt::boxed_unsync(StreamBody::new(BodyStream::new(body).take(pieces).chain(ending)))
+                }))
+            }
+        }
+    }
+}
+
+/// A connection whose bytes are counted.
+struct Counted<S> {
+    stream: S,
+    world: Arc<World>,
+}
+
+impl<S: AsyncRead + Unpin> AsyncRead for Counted<S> {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        let before = buffer.filled().len();
+        let polled = Pin::new(&mut self.stream).poll_read(cx, buffer);
+        self.world.traffic.locked().bytes_in += (buffer.filled().len() - before) as u64;
+        polled
+    }
+}
+
+impl<S: AsyncWrite + Unpin> AsyncWrite for Counted<S> {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        let written = std::task::ready!(Pin::new(&mut self.stream).poll_write(cx, bytes))?;
+        self.world.traffic.locked().bytes_out += written as u64;
+        Poll::Ready(Ok(written))
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(cx)
+    }
+}

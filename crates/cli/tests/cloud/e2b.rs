@@ -1,0 +1,201 @@
+use std::time::{Duration, SystemTime};
+
+use sandfan::{Command, ErrorKind, JobEnd, Provider, Workspace, WorkspaceStatus};
+use sandfan_emulators::Vendor::E2b;
+use sandfan_emulators::{Fault, Options};
+use sandfan_testkit::{Ran, Sdk, wait_until};
+use serde_json::json;
+
+use crate::every::{Facts, use_everything};
+use crate::{fails, rig, sh};
+
+const START: &str = "Process/Start";
+const HOUR: Duration = Duration::from_secs(3600);
+
+every_cloud!(Facts {
+    vendor: E2b,
+    key_variable: "E2B_API_KEY",
+    create: "POST /v2/sandboxes",
+    delete: "DELETE /sandboxes/",
+    output: START,
+});
+
+fn hobby(options: &mut Options) {
+    (options.max_sandboxes, options.creates_per_second, options.max_lifetime) = (20, 1, HOUR);
+}
+
+fn quirk(name: &str) -> impl FnOnce(&mut Options) {
+    |options| options.quirks = vec![name.into()]
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn passes_the_suite_on_a_hobby_account() {
+    rig!(E2b, hobby).conform("template = 'flexible'", "", &[]).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn works_with_an_old_server_and_an_old_envd() {
+    let rig = rig!(E2b, quirk("all"));
+    for group in ["exec/", "stream/", "files/", "capability/p"] {
+        rig.conform("", group, &[]).await;
+    }
+    fails(rig.workspace("").await.snapshot().unwrap().take().await, ErrorKind::Unsupported, &["0.5.0"]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_sdk_drives_every_call_of_ours_and_our_requests_fit_its_models() {
+    let (Some(sdk), theirs) = (Sdk::find("with_e2b"), rig!(E2b, |options| options.record = true)) else { return };
+    sdk.call(&theirs.cloud, "tour");
+    for quirks in [vec![], vec!["old-server".to_owned()]] {
+        let is_old = !quirks.is_empty();
+        let ours = rig!(E2b, |options| (options.record, options.quirks) = (true, quirks));
+        let workspace = use_everything(&ours, "template = 'flexible'\nallow = ['example.invalid']").await;
+        ours.cloud.inject(START, Fault::LostReply);
+        sh(&workspace, "true").await;
+        wait_until("the stray is killed", || {
+            ours.cloud.requests().iter().any(|request| request.path.ends_with("Signal"))
+        });
+        workspace.destroy().await.unwrap();
+        sdk.vouch_for(&ours.cloud, &[&theirs.cloud], if is_old { 17 } else { 16 });
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_key_of_e2bs_own_cli_is_used_if_no_variable_is_set() {
+    let rig = rig!(E2b);
+    let (key, list) = (&rig.cloud.environment()["E2B_API_KEY"], ["ws", "ls", "--provider", "e2b"]);
+    let with_file = |content: String| {
+        rig.project.write("../home/.e2b/config.json", content);
+        Ran::from(rig.cli(&list).env_remove("E2B_API_KEY"))
+    };
+    with_file(json!({ "version": 2, "projectApiKey": key }).to_string()).exits(0);
+    with_file(json!({ "version": 1, "teamApiKey": key }).to_string()).exits(0);
+    with_file("{".into()).exits(1).says([".e2b/config.json", "E2B_API_KEY"]);
+    with_file(json!({ "teamApiKey": "e2b_old" }).to_string()).exits(1).says([".e2b/config.json", "E2B_API_KEY"]);
+    rig.run(&list).exits(0);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn each_kind_of_bad_request_has_its_own_error() {
+    let rig = rig!(E2b, hobby);
+    let create = async |keys, spec| rig.provider(keys).create(&spec).await;
+    fails(
+        create("template = 'nope'", rig.spec()).await,
+        ErrorKind::NotFound,
+        &["'nope' not found", "(request ", "`template`"],
+    );
+    fails(create("", rig.spec().lifetime(2 * HOUR)).await, ErrorKind::Unsupported, &["1 hours", "must last 2h"]);
+    fails(create("", rig.spec().memory(2 << 30)).await, ErrorKind::Unsupported, &["belongs to the template"]);
+    fails(create("", rig.spec().cpus(0.5)).await, ErrorKind::Unsupported, &["whole CPUs"]);
+    fails(create("folder = '/usr/nowhere'", rig.spec()).await, ErrorKind::Other, &["cannot make"]);
+    let long = "[[task]]\nid = 'long'\nrun = 'true'\nverify = 'true'\ntimeout = '30m'";
+    let ran = Ran::from(&mut rig.plan("", long, &[])).exits(1).says(["must last 1h 3m", "`timeout`"]);
+    assert_eq!(ran.tasks("error_kind"), json!(["unsupported"]));
+    rig.assert_empty();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_old_server_neither_ignores_a_size_nor_keeps_a_twin() {
+    let rig = rig!(E2b, quirk("old-server"));
+    fails(rig.provider("").create(&rig.spec().cpus(4.0)).await, ErrorKind::Unsupported, &["2 CPUs and 512 MiB"]);
+    rig.assert_empty();
+    rig.cloud.inject("POST /sandboxes", Fault::Late(Duration::from_secs(2)));
+    let (provider, spec) = (rig.provider(""), rig.spec());
+    sh(&provider.create(&spec).await.unwrap(), "echo mine >mine").await;
+    wait_until("the first request has made a twin", || rig.cloud.sandboxes().len() == 2);
+    assert_eq!(sh(&rig.provider("").attach(spec.get_id()).await.unwrap(), "cat mine").await, "mine");
+    provider.remove(spec.get_id()).await.unwrap();
+    rig.assert_empty();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_lifetime_is_set_renewed_and_never_shortened() {
+    let rig = rig!(E2b, hobby);
+    let (provider, spec) = (rig.provider("on_expiry = 'delete'"), rig.spec().lifetime(HOUR / 3));
+    let workspace = provider.create(&spec).await.unwrap();
+    let minutes = |count: u64| Duration::from_secs(60 * count);
+    workspace.keep_alive(SystemTime::now()).await.unwrap();
+    rig.provider("lifetime = '1s'").attach(spec.get_id()).await.unwrap();
+    rig.cloud.advance(minutes(19));
+    workspace.keep_alive(SystemTime::now() + minutes(20)).await.unwrap();
+    rig.cloud.advance(minutes(19));
+    fails(workspace.keep_alive(SystemTime::now() + minutes(30)).await, ErrorKind::Unsupported, &["for only 2"]);
+    rig.cloud.advance(minutes(23));
+    fails(workspace.exec(&Command::new("true")).await, ErrorKind::WorkspaceLost, &["lifetime"]);
+    fails(workspace.keep_alive(SystemTime::now()).await, ErrorKind::WorkspaceLost, &[]);
+    workspace.destroy().await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_runner_renews_a_sandbox_during_a_silent_task() {
+    let rig = rig!(E2b);
+    let quiet = "[[task]]\nid = 'quiet'\nrun = 'sleep 25; echo done >done'";
+    Ran::from(&mut rig.plan("lifetime = '15s'\non_expiry = 'delete'", quiet, &[])).exits(0);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_expired_sandbox_stops_billing_and_keeps_its_work_for_a_week() {
+    let rig = rig!(E2b, hobby);
+    let (provider, spec) = (rig.provider(""), rig.spec());
+    let workspace = provider.create(&spec).await.unwrap();
+    let job =
+        workspace.jobs().start(&"slow".parse().unwrap(), &Command::shell("sleep 2; echo work >work")).await.unwrap();
+    let expire = async {
+        tokio::time::sleep(Duration::from_millis(500)).await;
+        rig.cloud.advance(HOUR);
+    };
+    assert!(matches!(tokio::join!(job.wait(), expire).0.unwrap(), JobEnd::Exited(status) if status.success()));
+    rig.cloud.advance(24 * HOUR);
+    assert_eq!(provider.list().await.unwrap()[0].status, WorkspaceStatus::Stopped);
+    assert_eq!(rig.provider("").attach(spec.get_id()).await.unwrap().fetch_diff().await.unwrap().files.len(), 1);
+    rig.cloud.advance(8 * 24 * HOUR);
+    rig.assert_empty();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_start_whose_reply_is_lost_leaves_no_shell_and_runs_once() {
+    let rig = rig!(E2b);
+    let workspace = rig.workspace("").await;
+    let _other_tag = workspace.stream(&Command::new("cat").piped_stdin()).await.unwrap();
+    let shells = async || sh(&workspace, "sleep 1; pgrep -c -P 1").await;
+    let before = shells().await;
+    rig.cloud.inject(START, Fault::LostReply);
+    assert_eq!(sh(&workspace, "echo ran >>ran; cat ran").await, "ran");
+    assert_eq!(shells().await, before);
+    rig.cloud.inject("SendInput", Fault::LostReply);
+    workspace.exec(&Command::shell("echo again >>ran")).await.ok();
+    assert!(matches!(sh(&workspace, "cat ran").await.as_str(), "ran" | "ran\nagain"));
+}
+
+/// On one HTTP/2 connection, E2B would queue every stream past the hundredth.
+#[tokio::test(flavor = "multi_thread")]
+async fn more_than_a_hundred_streams_are_open_at_once() {
+    let rig = rig!(E2b);
+    let (workspace, cat) = (rig.workspace("").await, Command::new("cat").piped_stdin());
+    let _open = futures::future::try_join_all((0..110).map(|_| workspace.stream(&cat))).await.unwrap();
+    sh(&workspace, "until [ $(pgrep -cx cat) = 110 ]; do sleep 0.1; done").await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn ports_are_private_and_the_network_is_narrowed_unless_asked() {
+    let rig = rig!(E2b);
+    let reaches = format!("curl -s -o /dev/null {} && echo yes || echo no", rig.cloud.url());
+    let workspace = rig.workspace("allow = ['example.invalid']").await;
+    assert_eq!(rig.only_sandbox().request["network"]["allowPublicTraffic"], false);
+    fails(workspace.ports().unwrap().endpoint(3000).await, ErrorKind::NotFound, &["private", "--port"]);
+    assert_eq!(sh(&workspace, &reaches).await, "no");
+    assert_eq!(sh(&rig.workspace("allow = ['localhost']").await, &reaches).await, "yes");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_snapshot_holds_no_included_file_and_its_parent_loses_none() {
+    let rig = rig!(E2b);
+    rig.project.write(".env", "hunter2");
+    let workspace = rig.workspace("include = ['.env']").await;
+    let job = workspace.jobs().start(&"say".parse().unwrap(), &Command::shell("cat .env")).await.unwrap();
+    job.wait().await.unwrap();
+    let name = workspace.snapshot().unwrap().take().await.unwrap();
+    assert!(matches!(job.wait().await.unwrap(), JobEnd::Exited(_)) && sh(&workspace, "cat .env").await == "hunter2");
+    let child = rig.provider("").create(&rig.spec().snapshot(&name)).await.unwrap();
+    assert_eq!(sh(&child, "grep -rlF hunter2 /home /tmp /var || :").await, "");
+}

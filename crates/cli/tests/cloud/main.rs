@@ -1,0 +1,112 @@
+//! The cloud providers against their emulators, through the library and through the binary.
+#![allow(clippy::unwrap_used, clippy::print_stdout)]
+
+#[macro_use]
+mod every;
+mod e2b;
+
+use std::process::Command;
+use std::time::Duration;
+
+use clap::ValueEnum;
+use sandfan::{AnyProvider, AnyWorkspace, Config, ErrorKind, Provider, Source, Spec, Workspace};
+use sandfan_conformance::{CheckStatus, Suite};
+use sandfan_emulators::{Emulator, Options, Vendor};
+use sandfan_testkit::{Project, Ran, cloud_table, emulate};
+
+/// Makes a [`Rig`], or ends a test that this machine cannot run.
+#[macro_export]
+macro_rules! rig {
+    ($vendor:expr) => {
+        $crate::rig!($vendor, |_| {})
+    };
+    ($vendor:expr, $adjust:expr) => {
+        match $crate::Rig::new($vendor, $adjust) {
+            Some(rig) => rig,
+            None => return,
+        }
+    };
+}
+
+/// An emulated account, and a repository that uses it.
+struct Rig {
+    cloud: Emulator,
+    project: Project,
+    kind: String,
+}
+
+impl Rig {
+    fn new(vendor: Vendor, adjust: impl FnOnce(&mut Options)) -> Option<Self> {
+        let kind = vendor.to_possible_value().unwrap().get_name().to_owned();
+        Some(Self { cloud: emulate(vendor, adjust)?, project: Project::new(), kind })
+    }
+
+    /// A provider that has seen nothing yet, as in a new process, with these further keys.
+    fn provider(&self, keys: &str) -> AnyProvider {
+        let table = format!("[providers.{}]\n{}{keys}", self.kind, cloud_table(&self.cloud));
+        let config = Config::builder(self.project.root()).trusted_text("test", &table).unwrap().build().unwrap();
+        config.provider(&self.kind).unwrap()
+    }
+
+    fn spec(&self) -> Spec {
+        Spec::new(Source::head(self.project.root()))
+    }
+
+    async fn workspace(&self, keys: &str) -> AnyWorkspace {
+        self.provider(keys).create(&self.spec()).await.unwrap()
+    }
+
+    /// The binary, with nothing but the emulator's variables to go by.
+    fn cli(&self, args: &[&str]) -> Command {
+        let mut command = self.project.command(env!("CARGO_BIN_EXE_sandfan"));
+        command.args(args).envs(self.cloud.environment());
+        command
+    }
+
+    fn run(&self, args: &[&str]) -> Ran {
+        Ran::from(&mut self.cli(args))
+    }
+
+    /// Runs a plan on this cloud, with these keys in its provider's table.
+    fn plan(&self, keys: &str, tasks: &str, flags: &[&str]) -> Command {
+        let kind = &self.kind;
+        self.project
+            .write("../plan.toml", format!("defaults.provider = '{kind}'\n[providers.{kind}]\n{keys}\n{tasks}"));
+        self.cli(&[&["run", "../plan.toml", "--json"], flags].concat())
+    }
+
+    /// Runs the checks whose names hold `filter`. None may be skipped but `skipped`.
+    async fn conform(&self, keys: &str, filter: &str, skipped: &[&str]) {
+        let filter = std::env::var("SANDFAN_CHECKS").unwrap_or(filter.into());
+        let suite = Suite::new(self.provider(keys)).parallel(8).reach(self.cloud.url()).filter(&filter);
+        let report = suite.timeout(Duration::from_secs(400)).run(|check| println!("{check}")).await;
+        let mut passed_over = report.checks.iter().filter(|check| check.status == CheckStatus::Skipped);
+        assert!(report.passed() && passed_over.all(|check| skipped.contains(&check.name.as_str())), "{report}");
+        self.assert_empty();
+    }
+
+    /// The vendor's id of the one sandbox that there is.
+    #[track_caller]
+    fn only_sandbox(&self) -> sandfan_emulators::Sandbox {
+        let [sandbox] = self.cloud.sandboxes().try_into().unwrap();
+        sandbox
+    }
+
+    #[track_caller]
+    fn assert_empty(&self) {
+        let left = self.cloud.sandboxes();
+        assert!(left.is_empty(), "these were left: {left:?}");
+    }
+}
+
+async fn sh(workspace: &AnyWorkspace, line: &str) -> String {
+    let output = workspace.exec(&sandfan::Command::shell(line)).await.unwrap();
+    assert!(output.status.success(), "`{line}` gave {}: {}", output.status, output.stderr_text());
+    output.stdout_text().trim().to_owned()
+}
+
+#[track_caller]
+fn fails<T>(result: sandfan::Result<T>, kind: ErrorKind, words: &[&str]) {
+    let error = result.err().unwrap();
+    assert!(error.kind() == kind && words.iter().all(|word| error.message().contains(word)), "{error:?}");
+}

@@ -1,0 +1,62 @@
+//! Reading and checking the settings that cloud providers have in common.
+
+use std::path::{Component, Path};
+use std::time::{Duration, SystemTime};
+
+use sandfan_core::{Error, Result, Secret, parse_duration};
+use serde::{Deserialize, Deserializer};
+
+/// The value of a setting, and words for where it came from.
+#[derive(Clone, Debug)]
+pub struct Found {
+    /// The value, trimmed. It may be a credential.
+    pub value: Secret,
+    /// Its key, variable or file.
+    pub origin: String,
+}
+
+impl Found {
+    /// `value` from `origin`, unless it is blank.
+    pub fn new(value: &str, origin: impl Into<String>) -> Option<Self> {
+        (!value.trim().is_empty()).then(|| Self { value: value.trim().into(), origin: origin.into() })
+    }
+}
+
+/// Takes the config's value for `key`, or else the first of `variables` that is set. Blank counts as unset.
+pub fn find(key: &str, configured: Option<&str>, variables: &[&str]) -> Option<Found> {
+    let in_variable = |name: &&str| Found::new(&std::env::var_os(name)?.to_string_lossy(), *name);
+    let in_config = configured.and_then(|value| Found::new(value, format!("`{key}` in the provider's config")));
+    in_config.or_else(|| variables.iter().find_map(in_variable))
+}
+
+/// Reads a duration such as `"30m"`, for `#[serde(deserialize_with)]`.
+pub fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
+    parse_duration(&String::deserialize(deserializer)?).map_err(serde::de::Error::custom)
+}
+
+/// Whole seconds, rounded up, from 1 to what fits in 31 bits. Vendors give zero other meanings.
+pub fn seconds(duration: Duration) -> u32 {
+    duration.as_millis().div_ceil(1000).clamp(1, i32::MAX as u128) as u32
+}
+
+/// How long it is from now until `time`.
+pub fn time_until(time: SystemTime) -> Duration {
+    time.duration_since(SystemTime::now()).unwrap_or_default()
+}
+
+/// Checks the key `folder`, which also has to fit in a label.
+pub fn check_folder(folder: &Path) -> Result<()> {
+    let is_plain = folder.to_str().is_some_and(|text| text.len() <= 200 && !text.contains(char::is_control));
+    match is_plain && folder.is_absolute() && !folder.components().any(|part| part == Component::ParentDir) {
+        true => Ok(()),
+        false => Err(Error::invalid("`folder` must be an absolute path in the sandbox, of at most 200 bytes")),
+    }
+}
+
+/// Checks the key `creates_per_second`.
+pub fn check_rate(creates_per_second: f64) -> Result<()> {
+    match creates_per_second.is_finite() && creates_per_second > 0.0 {
+        true => Ok(()),
+        false => Err(Error::invalid("`creates_per_second` must be a number above zero")),
+    }
+}

@@ -1,0 +1,95 @@
+use std::time::SystemTime;
+
+use sandfan_core::{
+    Capabilities, Checkpoints, Endpoint, Error, ErrorKind, Pause, Result, Snapshots, Spec, WorkspaceId, WorkspaceInfo,
+    async_trait,
+};
+use sandfan_process::{Layout, Transport};
+
+/// One account at one vendor.
+#[async_trait]
+pub trait Vendor: Send + Sync + 'static {
+    /// The provider's `kind`.
+    const KIND: &'static str;
+
+    /// What it rents out.
+    type Machine: Machine;
+
+    /// See [`Provider::capabilities`](sandfan_core::Provider::capabilities).
+    fn capabilities(&self) -> Capabilities;
+
+    /// Refuses what the vendor cannot give. The spec has passed [`Spec::validate`].
+    fn validate(&self, _spec: &Spec) -> Result<()> {
+        Ok(())
+    }
+
+    /// See [`Provider::check`](sandfan_core::Provider::check).
+    async fn check(&self) -> Result<()>;
+
+    /// Gets ready for [`launch`](Self::launch), as by building an image. It may be dropped at any time.
+    async fn prepare(&self, _spec: &Spec) -> Result<()> {
+        Ok(())
+    }
+
+    /// Returns the machine for the spec's id, and rents it if there is none. It is never dropped
+    /// halfway, so it should heed the spec's [`Cancel`](sandfan_core::Cancel) where that leaks
+    /// nothing. If it fails it must leave nothing new. After a retryable
+    /// [`Quota`](ErrorKind::Quota) it is called again when there may be room.
+    async fn launch(&self, spec: &Spec) -> Result<Launched<Self::Machine>>;
+
+    /// Returns the machine for `id`, woken if need be.
+    async fn reach(&self, id: &WorkspaceId) -> Result<Option<Self::Machine>>;
+
+    /// See [`Provider::list`](sandfan_core::Provider::list). It wakes nothing.
+    async fn list(&self) -> Result<Vec<WorkspaceInfo>>;
+
+    /// See [`Provider::remove`](sandfan_core::Provider::remove).
+    async fn remove(&self, id: &WorkspaceId) -> Result<()>;
+
+    /// See [`Provider::snapshots`](sandfan_core::Provider::snapshots).
+    fn snapshots(&self) -> Option<&dyn Snapshots> {
+        None
+    }
+}
+
+/// What [`Vendor::launch`] came up with.
+#[derive(Debug)]
+pub enum Launched<M> {
+    /// This call rented it, so it holds no work.
+    New(M),
+    /// It may have been there before.
+    Found(M),
+}
+
+/// One rented machine. Once it is gone, its calls fail with [`WorkspaceLost`](ErrorKind::WorkspaceLost).
+#[async_trait]
+pub trait Machine: Transport + Clone {
+    /// Where the workspace is on it.
+    fn layout(&self) -> Layout;
+
+    /// Waits until a machine that was just launched runs and is as `spec` asks. It may be dropped at any time.
+    async fn boot(&self, _spec: &Spec) -> Result<()> {
+        Ok(())
+    }
+
+    /// See [`Workspace::keep_alive`](sandfan_core::Workspace::keep_alive).
+    async fn keep_alive(&self, until: SystemTime) -> Result<()>;
+
+    /// See [`Ports::endpoint`](sandfan_core::Ports::endpoint).
+    async fn endpoint(&self, port: u16) -> Result<Endpoint>;
+
+    /// Saves the disk and returns the snapshot's name. What a snapshot must not hold is off the disk meanwhile.
+    async fn save_disk(&self) -> Result<String> {
+        Err(Error::new(ErrorKind::Unsupported, "this provider has no snapshots"))
+    }
+
+    /// See [`Workspace::checkpoints`](sandfan_core::Workspace::checkpoints).
+    fn checkpoints(&self) -> Option<&dyn Checkpoints> {
+        None
+    }
+
+    /// See [`Workspace::pause`](sandfan_core::Workspace::pause).
+    fn pause(&self) -> Option<&dyn Pause> {
+        None
+    }
+}

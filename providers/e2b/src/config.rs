@@ -1,0 +1,86 @@
+use std::path::PathBuf;
+use std::time::Duration;
+
+use sandfan_cloud::settings;
+use sandfan_core::{Error, Result, Secret};
+use sandfan_git::History;
+use serde::Deserialize;
+
+/// The settings of an [`E2bProvider`](crate::E2bProvider).
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct E2bConfig {
+    /// The template's name or id. `base` by default.
+    pub template: String,
+    /// The folder in the sandbox that holds `work` and `state`. `/home/user/sandfan` by default.
+    pub folder: PathBuf,
+    /// How long a sandbox lasts if its spec does not say. One hour by default.
+    #[serde(deserialize_with = "settings::duration")]
+    pub lifetime: Duration,
+    /// What becomes of a sandbox whose time is up.
+    pub on_expiry: OnExpiry,
+    /// If not empty, the only domains, addresses and CIDR blocks that commands may connect to.
+    pub allow: Vec<String>,
+    /// The most creates in a second. 5 by default. It slows down by itself if E2B asks.
+    pub creates_per_second: f64,
+    /// The API key, in place of `E2B_API_KEY`.
+    pub api_key: Option<Secret>,
+    /// The service's domain, in place of `E2B_DOMAIN`.
+    pub domain: Option<String>,
+    /// The API's URL, in place of `E2B_API_URL`.
+    pub api_url: Option<String>,
+    /// One URL for all sandboxes, in place of `E2B_SANDBOX_URL`.
+    pub sandbox_url: Option<String>,
+    /// How much history a workspace gets.
+    pub history: History,
+    /// Whether Git LFS files get their content, where this machine has it. On by default.
+    pub lfs: bool,
+    /// `.gitignore` patterns of ignored files to copy in.
+    pub include: Vec<String>,
+}
+
+/// What becomes of a sandbox whose time is up.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum OnExpiry {
+    /// It is paused, which ends its bill and keeps its work for a week.
+    #[default]
+    Pause,
+    /// It is deleted, with its work.
+    Delete,
+}
+
+impl E2bConfig {
+    /// The keys that a file in a repository must not set.
+    pub const USER_KEYS: &[&str] = &["api_key", "domain", "api_url", "sandbox_url"];
+
+    pub(crate) fn check(&self) -> Result<()> {
+        if self.template.trim().is_empty() {
+            return Err(Error::invalid("`template` is empty: leave it out for `base`"));
+        }
+        settings::check_folder(&self.folder).and(settings::check_rate(self.creates_per_second))
+    }
+}
+
+impl Default for E2bConfig {
+    fn default() -> Self {
+        let (on_expiry, allow, api_key, domain, api_url, sandbox_url, history, include) = Default::default();
+        Self {
+            template: "base".into(),
+            folder: "/home/user/sandfan".into(),
+            lifetime: Duration::from_secs(3600),
+            on_expiry,
+            allow,
+            creates_per_second: 5.0,
+            api_key,
+            domain,
+            api_url,
+            sandbox_url,
+            history,
+            lfs: true,
+            include,
+        }
+    }
+}

@@ -1,0 +1,211 @@
+//! A shell in a sandbox, through envd.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use bytes::Bytes;
+use sandfan_cloud::{RemoteInput, channel_of_calls};
+use sandfan_core::{Error, ErrorKind, Payload, Result, TerminalSize, async_trait, random_token};
+use sandfan_http::{Failure, Request};
+use sandfan_process::{BOOT, Channel, Frame, Quirks, Resize, Transport};
+use serde_json::{Value, json};
+
+use crate::connect::{Event, Events, unary};
+use crate::machine::E2bMachine;
+
+/// The first envd that can close a process's stdin.
+const CLOSES_STDIN: [u32; 3] = [0, 5, 2];
+/// Before that, each piece of input follows its length, and a length of zero is the end.
+const COUNTED_STDIN: &str = r#"exec /bin/sh -c "$0" < <(exec 2>/dev/null
+while read -r n && [ "$n" != 0 ] && head -c "$n"; do :; done)"#;
+const START_TRIES: u32 = 6;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Input {
+    Pipe,
+    Counted,
+    Terminal,
+}
+
+/// A process that envd runs.
+#[derive(Clone)]
+struct Remote {
+    machine: E2bMachine,
+    pid: u32,
+    input: Input,
+}
+
+fn wire_size(size: TerminalSize) -> Value {
+    json!({ "size": { "cols": size.columns, "rows": size.rows } })
+}
+
+/// The proxy says the same of a sandbox that is paused and of one that has gone.
+fn is_away(error: &Error) -> bool {
+    error.kind() == ErrorKind::WorkspaceLost
+}
+
+impl E2bMachine {
+    /// Starts `process`. A shell does nothing until it has input, so a try that is in doubt is made
+    /// again. A terminal's script runs at once, so it is not.
+    async fn start(&self, argv: &[&str], input: Input, terminal: Option<TerminalSize>) -> Result<(Channel, Remote)> {
+        let mut tries = 0;
+        let (pid, events) = loop {
+            tries += 1;
+            let tag = format!("sandfan-{}", random_token(8));
+            let process = json!({ "cmd": argv[0], "args": argv[1..], "cwd": "/" });
+            let mut message = json!({ "process": process, "tag": tag, "stdin": true });
+            terminal.into_iter().for_each(|size| message["pty"] = wire_size(size));
+            let Failure { error, in_doubt, .. } = match self.try_start(&message).await {
+                Ok(started) => break started,
+                Err(failure) => failure,
+            };
+            if is_away(&error) {
+                self.wake().await?;
+            } else if in_doubt && error.is_retryable() && terminal.is_none() {
+                tokio::spawn(self.clone().kill_stray(tag));
+            } else {
+                return Err(error);
+            }
+            if tries == START_TRIES {
+                return Err(
+                    Error::new(ErrorKind::Transport, "the sandbox runs, but does not answer").with_source(error)
+                );
+            }
+            tokio::time::sleep(Duration::from_millis(20) * (tries - 1).pow(3)).await;
+        };
+        let next = async |(mut events, machine, has_ended): (Events, Self, bool)| match events.next().await {
+            Ok(Some(Event::Frame(frame))) => {
+                let has_ended = has_ended || matches!(frame, Frame::Exit(_));
+                Ok(Some((frame, (events, machine, has_ended))))
+            }
+            _ if has_ended => Ok(None),
+            Err(error) => Err(machine.diagnose(error).await),
+            Ok(_) => Err(machine.diagnose(cut_short()).await),
+        };
+        let remote = Remote { machine: self.clone(), pid, input };
+        Ok((channel_of_calls(remote.clone(), futures::stream::try_unfold((events, self.clone(), false), next)), remote))
+    }
+
+    async fn try_start(&self, message: &Value) -> Result<(u32, Events), Failure> {
+        let mut events = Events::start(&self.0.envd, message).await?;
+        match events.next().await {
+            Ok(Some(Event::Started(pid))) => Ok((pid, events)),
+            other => Err(Failure::in_doubt(other.err().unwrap_or_else(cut_short))),
+        }
+    }
+
+    /// Ends the shell of a start whose answer was lost. envd's own lookup by tag fails at random.
+    async fn kill_stray(self, tag: String) -> Result<()> {
+        let listing: Value = unary(&self.0.envd, "List", &json!({})).repeatable().send().await?.json()?;
+        for process in listing["processes"].as_array().into_iter().flatten().filter(|process| process["tag"] == *tag) {
+            let kill = json!({ "process": { "pid": process["pid"] }, "signal": "SIGNAL_SIGKILL" });
+            unary(&self.0.envd, "SendSignal", &kill).repeatable().send_if_there().await?;
+        }
+        Ok(())
+    }
+}
+
+fn cut_short() -> Error {
+    Error::new(ErrorKind::Transport, "the E2B sandbox ended a stream before the command's exit status")
+}
+
+#[async_trait]
+impl Transport for E2bMachine {
+    async fn open(&self) -> Result<Channel> {
+        let started = match self.envd_is_before(CLOSES_STDIN) {
+            true => self.start(&["/bin/bash", "-c", COUNTED_STDIN, BOOT], Input::Counted, None).await,
+            false => self.start(&["/bin/sh", "-c", BOOT], Input::Pipe, None).await,
+        };
+        Ok(started?.0)
+    }
+
+    async fn open_terminal(&self, script: &Path, size: TerminalSize) -> Result<Channel> {
+        let (channel, remote) =
+            self.start(&["/bin/sh", &script.to_string_lossy()], Input::Terminal, Some(size)).await?;
+        Ok(channel.with_resize(remote))
+    }
+
+    /// Every version of envd takes a form. It makes the folder, and gives the file to the sandbox's user.
+    async fn store(&self, input: &Payload) -> Result<Option<PathBuf>> {
+        let path = self.0.layout.run().join(format!("input.{}", random_token(8)));
+        let upload = || {
+            let request = self.0.envd.post(&["files"]).query("path", path.to_string_lossy());
+            request.form_file(input).repeatable().send()
+        };
+        if let Err(failure) = upload().await {
+            if !is_away(&failure.error) {
+                return Err(failure.error);
+            }
+            self.wake().await?;
+            upload().await.map_err(passing)?;
+        }
+        Ok(Some(path))
+    }
+
+    fn quirks(&self) -> Quirks {
+        let mut quirks = Quirks::default();
+        quirks.own_kernel = true;
+        quirks
+    }
+}
+
+/// Leaves it to the next start to find out why the sandbox is away.
+fn passing(failure: Failure) -> Error {
+    if is_away(&failure.error) { Error::new(ErrorKind::Transport, failure.error.message()) } else { failure.error }
+}
+
+impl Remote {
+    fn call(&self, method: &str, mut message: Value) -> Request<'_> {
+        message["process"] = json!({ "pid": self.pid });
+        unary(&self.machine.0.envd, method, &message)
+    }
+
+    async fn send(&self, bytes: &[u8]) -> Result<bool> {
+        let field = if self.input == Input::Terminal { "pty" } else { "stdin" };
+        let request = self.call("SendInput", json!({ "input": { field: BASE64_STANDARD.encode(bytes) } }));
+        match request.deadline(None).send().await {
+            Ok(_) => Ok(true),
+            // The process has ended, or has closed its stdin.
+            Err(Failure { refusal: Some(refusal), .. })
+                if matches!(refusal.field("code"), "not_found" | "internal") =>
+            {
+                Ok(false)
+            }
+            Err(failure) => Err(self.machine.diagnose(passing(failure)).await),
+        }
+    }
+}
+
+#[async_trait]
+impl RemoteInput for Remote {
+    async fn write(&self, piece: Bytes) -> Result<bool> {
+        match self.input {
+            Input::Counted => self.send(&[format!("{}\n", piece.len()).as_bytes(), &piece].concat()).await,
+            Input::Pipe | Input::Terminal => self.send(&piece).await,
+        }
+    }
+
+    async fn close(&self) -> Result<()> {
+        match self.input {
+            Input::Pipe => {
+                self.call("CloseStdin", json!({})).repeatable().send_if_there().await.map(drop).map_err(passing)
+            }
+            Input::Counted => self.send(b"0\n").await.map(drop),
+            Input::Terminal => Ok(()),
+        }
+    }
+}
+
+#[async_trait]
+impl Resize for Remote {
+    async fn resize(&self, size: TerminalSize) -> Result<()> {
+        self.call("Update", json!({ "pty": wire_size(size) }))
+            .repeatable()
+            .send_if_there()
+            .await
+            .map(drop)
+            .map_err(passing)
+    }
+}

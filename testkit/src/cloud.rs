@@ -1,0 +1,24 @@
+//! Emulated clouds.
+
+use sandfan_emulators::{Emulator, Options, Vendor};
+
+use crate::left_out;
+
+/// Starts an emulator, with the options that `adjust` leaves.
+pub fn emulate(vendor: Vendor, adjust: impl FnOnce(&mut Options)) -> Option<Emulator> {
+    let mut options = Options::new(vendor);
+    adjust(&mut options);
+    match Emulator::start(options) {
+        Err(error) if error.kind() == std::io::ErrorKind::Unsupported => left_out(&format!("sandboxes ({error})")),
+        started => Some(started.unwrap()),
+    }
+}
+
+/// The keys of a provider's table that point it at `emulator`, whatever the environment says.
+pub fn cloud_table(emulator: &Emulator) -> String {
+    let key = |(variable, value): (&str, String)| {
+        let key = variable.split_once('_').unwrap().1.to_lowercase();
+        format!("{key} = {value:?}\n")
+    };
+    emulator.environment().into_iter().map(key).collect::<String>() + "creates_per_second = 100\n"
+}
