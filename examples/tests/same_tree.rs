@@ -6,7 +6,7 @@ use sandfan::{AnyProvider, Command, Config, Provider, Repo, Source, Spec, Worksp
 use sandfan_emulators::Vendor;
 use sandfan_testkit::{BUSYBOX_IMAGE, GNU_IMAGE, Project, Sshd, cloud_table, emulate, has_docker};
 
-const CLOUDS: &[(&str, Vendor)] = &[("e2b", Vendor::E2b)];
+const CLOUDS: &[(&str, Vendor)] = &[("e2b", Vendor::E2b), ("daytona", Vendor::Daytona), ("sprites", Vendor::Sprites)];
 
 /// Words for `printf`, which gives them their odd bytes.
 const NAMES: &[&str] = &[

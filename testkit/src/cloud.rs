@@ -17,8 +17,10 @@ pub fn emulate(vendor: Vendor, adjust: impl FnOnce(&mut Options)) -> Option<Emul
 /// The keys of a provider's table that point it at `emulator`, whatever the environment says.
 pub fn cloud_table(emulator: &Emulator) -> String {
     let key = |(variable, value): (&str, String)| {
-        let key = variable.split_once('_').unwrap().1.to_lowercase();
+        let key = variable.split_once('_').unwrap().1.trim_start_matches("V2_").to_lowercase();
         format!("{key} = {value:?}\n")
     };
-    emulator.environment().into_iter().map(key).collect::<String>() + "creates_per_second = 100\n"
+    let is_for_sdk = |variable: &str| ["DAYTONA_SANDBOX_EVENTS", "SPRITES_CLIENT_SIGNALS"].contains(&variable);
+    emulator.environment().into_iter().filter(|(variable, _)| !is_for_sdk(variable)).map(key).collect::<String>()
+        + "creates_per_second = 100\n"
 }

@@ -44,12 +44,12 @@ impl Sdk {
     }
 
     /// Holds our client to the SDK. `ours` has recorded a client that used every call it has. The
-    /// SDK must make each of those calls on `theirs`, and our requests must fit its models.
+    /// SDK must make each of those calls on `theirs`, but for those that it does not offer, and our requests must fit its models.
     #[track_caller]
-    pub fn vouch_for(&self, ours: &Emulator, theirs: &[&Emulator], calls: usize) {
+    pub fn vouch_for(&self, ours: &Emulator, theirs: &[&Emulator], calls: usize, not_offered: &[&str]) {
         let used = routes(ours.requests());
         let driven = routes(theirs.iter().flat_map(|emulator| emulator.requests()));
-        assert_eq!(used.difference(&driven).collect::<Vec<_>>(), [""; 0], "the SDK did not make these calls");
+        assert_eq!(used.difference(&driven).collect::<Vec<_>>(), not_offered, "the SDK did not make these calls");
         assert_eq!(used.len(), calls, "our client made these calls: {used:#?}");
         self.call(ours, "validate");
     }

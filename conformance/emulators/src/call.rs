@@ -7,10 +7,10 @@ use futures::stream::BoxStream;
 use futures::{Stream, StreamExt, TryStreamExt};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full, StreamBody};
-use hyper::body::Frame;
+use hyper::body::{Frame, Incoming};
 use hyper::header::{HeaderName, HeaderValue};
 use hyper::http::request::Parts;
-use hyper::{Response, StatusCode};
+use hyper::{Request, Response, StatusCode};
 use percent_encoding::percent_decode_str;
 use serde_json::Value;
 
@@ -71,6 +71,13 @@ impl Head {
     /// The first label of a host name under the emulator's domain.
     pub(crate) fn subdomain(&self) -> Option<&str> {
         Some(self.header("host")?.split_once(".localhost")?.0)
+    }
+}
+
+impl From<Request<Incoming>> for Call {
+    fn from(request: Request<Incoming>) -> Self {
+        let (parts, body) = request.into_parts();
+        Self { head: Head(parts), body: body.into_data_stream().map_err(io::Error::other).boxed() }
     }
 }
 
@@ -140,4 +147,15 @@ pub(crate) fn pairs(object: &Value) -> Vec<(String, String)> {
         .flatten()
         .filter_map(|(key, value)| Some((key.clone(), value.as_str()?.into())))
         .collect()
+}
+
+/// `object` with the members of `more`.
+pub(crate) fn merged(mut object: Value, more: Value) -> Value {
+    more.as_object().into_iter().flatten().for_each(|(key, value)| object[key] = value.clone());
+    object
+}
+
+/// The bearer token.
+pub(crate) fn bearer(head: &Head) -> Option<&str> {
+    head.header("authorization")?.strip_prefix("Bearer ")
 }

@@ -72,7 +72,8 @@ impl Emulator {
         self.face.tick();
     }
 
-    /// Gives `fault` to the next request whose `METHOD /path` holds `route`. Faults queue up.
+    /// Gives `fault` to the next request whose `METHOD /path` holds `route`, or each of its parts
+    /// between `*`. With a `$` last, it must end there. Faults queue up.
     pub fn inject(&self, route: &str, fault: Fault) {
         self.world.faults.locked().script(route, fault);
     }

@@ -48,7 +48,9 @@ impl Faults {
 
     /// The fate of the next request.
     pub(crate) fn draw(&mut self, route: &str) -> Fault {
-        if let Some(index) = self.scripted.iter().position(|(wanted, _)| route.contains(wanted)) {
+        if let Some(index) =
+            self.scripted.iter().position(|(wanted, _)| wanted.split('*').all(|part| route.contains(part)))
+        {
             return self.scripted.remove(index).1;
         }
         if self.random.f64() >= self.rate {

@@ -16,6 +16,7 @@
 
 mod call;
 mod control;
+mod daytona;
 mod e2b;
 mod emulator;
 mod face;
@@ -24,6 +25,7 @@ mod machine;
 mod options;
 mod proxy;
 mod server;
+mod sprites;
 mod world;
 
 pub use emulator::Emulator;

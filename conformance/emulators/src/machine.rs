@@ -25,7 +25,7 @@ use tokio_util::sync::CancellationToken;
 
 pub(crate) use self::disk::{Disk, User};
 use self::link::Link;
-pub(crate) use self::process::{Child, Pipe, Terminal};
+pub(crate) use self::process::{Child, Pipe, Spawn, Terminal};
 use crate::world::{Locked, World};
 
 const PYTHON: &str = "/usr/bin/python3";

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use clap::{Parser, ValueEnum};
 
-use crate::e2b;
 use crate::face::Face;
 use crate::world::World;
+use crate::{daytona, e2b, sprites};
 
 /// Whose service is emulated.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -14,6 +14,10 @@ use crate::world::World;
 pub enum Vendor {
     /// E2B.
     E2b,
+    /// Daytona, with its v2 API.
+    Daytona,
+    /// Fly.io Sprites.
+    Sprites,
 }
 
 impl Vendor {
@@ -21,12 +25,16 @@ impl Vendor {
     pub fn quirks(self) -> &'static [(&'static str, &'static str)] {
         match self {
             Self::E2b => e2b::QUIRKS,
+            Self::Daytona => daytona::QUIRKS,
+            Self::Sprites => sprites::QUIRKS,
         }
     }
 
     pub(crate) fn face(self, world: Arc<World>) -> Arc<dyn Face> {
         match self {
             Self::E2b => Arc::new(e2b::E2b::new(world)),
+            Self::Daytona => Arc::new(daytona::Daytona::new(world)),
+            Self::Sprites => Arc::new(sprites::Sprites::new(world)),
         }
     }
 }

@@ -16,7 +16,7 @@ use jiff::fmt::rfc2822::DateTimePrinter;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, UnixListener};
 
-use crate::call::{Call, Head, Reply, reply, with_header};
+use crate::call::{Call, Reply, reply, with_header};
 use crate::face::Face;
 use crate::world::{Locked, World, random_id};
 use crate::{Fault, Recorded, control};
@@ -67,9 +67,8 @@ impl Server {
 
     /// An error closes the connection with no reply.
     async fn exchange(self, request: Request<Incoming>) -> io::Result<Reply> {
-        let (parts, body) = request.into_parts();
-        let route = format!("{} {}", parts.method, parts.uri.path());
-        let mut call = Call { head: Head(parts), body: body.into_data_stream().map_err(io::Error::other).boxed() };
+        let route = format!("{} {}$", request.method(), request.uri().path());
+        let mut call = Call::from(request);
         if call.head.0.uri.path().starts_with("/_emulator/") {
             return Ok(control::answer(&self.world, &*self.face, call).await);
         }

@@ -136,6 +136,18 @@ pub(crate) enum Ws {
         #[arg(value_parser = clap::value_parser!(u16).range(1..))]
         port: u16,
     },
+    /// Save a workspace's disk as a checkpoint, and print its name.
+    Checkpoint(Target),
+    /// Put a workspace's disk back as it was at a checkpoint. Its processes end.
+    Restore {
+        #[command(flatten)]
+        target: Target,
+        /// The name that `ws checkpoint` printed.
+        checkpoint: String,
+        /// Do not keep the present state as another checkpoint first.
+        #[arg(long)]
+        discard: bool,
+    },
     /// Print a workspace's changes as a patch.
     Diff(Target),
     /// List workspaces.

@@ -43,36 +43,46 @@ impl<V: Vendor> Fleet<V> {
     async fn make(&self, spec: &Spec) -> Result<Sandbox<V>> {
         self.validate(spec)?;
         let (id, cancel) = (spec.get_id(), spec.get_cancel());
-        let turn = self.0.turns.lock(id).await;
+        let turn = Arc::new(self.0.turns.lock(id).await);
         let code = self.0.code_in.pack(spec).await?;
         cancel.unless(self.vendor().prepare(spec)).await?;
+        let mut is_replacement = false;
+        loop {
+            let sandbox = match self.launch(spec, turn.clone()).await? {
+                Launched::New(machine) => Sandbox::new(self, machine, id),
+                Launched::Found(machine) => match Sandbox::new(self, machine, id) {
+                    // A failure here says nothing about what the machine holds, so it stays.
+                    sandbox if sandbox.is_ready().await? => return Ok(sandbox),
+                    half_made => half_made,
+                },
+            };
+            let (error, is_wedged) = match cancel.unless(sandbox.machine().boot(spec)).await {
+                Err(error) => (error.clone(), error.kind() == ErrorKind::Timeout),
+                Ok(()) => match cancel.unless(furnish(&sandbox, &code)).await {
+                    Ok(()) => return Ok(sandbox),
+                    Err(error) => (error, false),
+                },
+            };
+            self.give_back(id).await.map_err(|stuck| {
+                Error::new(error.kind(), format!("{error:#}; and {id} could not be removed")).with_source(stuck)
+            })?;
+            if !is_wedged || std::mem::replace(&mut is_replacement, true) {
+                return Err(error);
+            }
+            spec.report(Progress::Warning(format!("{}, so it is replaced", error.message())));
+        }
+    }
+
+    /// If this is dropped, a rent that is under way is still seen through before `turn` ends.
+    async fn launch(&self, spec: &Spec, turn: impl Send + 'static) -> Result<Launched<V::Machine>> {
         spec.report(Progress::Step("starting the sandbox".into()));
-        // If our caller drops this, the rent is still seen through before `remove` gets its turn.
-        let (fleet, own_spec, in_line) = (self.clone(), spec.clone(), cancel.child());
-        let _leave_the_line = in_line.on_drop();
+        let in_line = spec.get_cancel().child();
+        let (_leave_the_line, fleet, spec) = (in_line.on_drop(), self.clone(), spec.clone().cancel_with(in_line));
         let launch = tokio::spawn(async move {
-            let spec = own_spec.cancel_with(in_line);
-            (fleet.0.queue.pass(&spec, || fleet.vendor().launch(&spec)).await, turn)
+            let _turn = turn;
+            fleet.0.queue.pass(&spec, || fleet.vendor().launch(&spec)).await
         });
-        let (launched, _turn) = launch.await.map_err(|error| Error::other("a create failed").with_source(error))?;
-        let (machine, is_new) = match launched? {
-            Launched::New(machine) => (machine, true),
-            Launched::Found(machine) => (machine, false),
-        };
-        let sandbox = Sandbox::new(self, machine, id);
-        // A failure here says nothing about what the machine holds, so it stays.
-        if !is_new && cancel.unless(sandbox.is_ready()).await? {
-            return Ok(sandbox);
-        }
-        match cancel.unless(furnish(&sandbox, spec, &code)).await {
-            Ok(()) => Ok(sandbox),
-            Err(error) => Err(match self.give_back(id).await {
-                Ok(()) => error,
-                Err(stuck) => {
-                    Error::new(error.kind(), format!("{error:#}; and {id} could not be removed")).with_source(stuck)
-                }
-            }),
-        }
+        launch.await.map_err(|error| Error::other("a create failed").with_source(error))?
     }
 
     /// [`Provider::attach`](sandfan_core::Provider::attach).
@@ -94,8 +104,7 @@ impl<V: Vendor> Fleet<V> {
     }
 }
 
-async fn furnish<V: Vendor>(sandbox: &Sandbox<V>, spec: &Spec, code: &Code) -> Result<()> {
-    sandbox.machine().boot(spec).await?;
+async fn furnish<V: Vendor>(sandbox: &Sandbox<V>, code: &Code) -> Result<()> {
     code.install(sandbox.launcher()).await?;
     sandbox.mark_ready().await
 }

@@ -11,6 +11,7 @@ mod pages;
 mod queue;
 mod sandbox;
 pub mod settings;
+mod shared;
 mod tags;
 mod traits;
 mod vendor;
@@ -19,8 +20,9 @@ pub use calls::{RemoteInput, channel_of_calls};
 pub use fleet::Fleet;
 pub use pages::all_pages;
 pub use sandbox::Sandbox;
+pub use shared::{Once, Renewed};
 pub use tags::Tags;
-pub use vendor::{Launched, Machine, Vendor};
+pub use vendor::{Launched, Machine, Vendor, input_path, lost};
 
 #[doc(hidden)]
 pub use sandfan_core as __core;

@@ -15,7 +15,7 @@ pub(crate) struct Queue {
 }
 
 fn is_full(error: &Error) -> bool {
-    error.kind() == ErrorKind::Quota && error.is_retryable()
+    matches!(error.kind(), ErrorKind::Quota | ErrorKind::RateLimited) && error.is_retryable()
 }
 
 impl Queue {

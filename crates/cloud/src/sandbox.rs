@@ -57,13 +57,16 @@ impl<V: Vendor> Sandbox<V> {
         self.launcher.run(&self.about_mark(r#"echo "$id" >"$sf_state/ready""#)).await.map(drop)
     }
 
-    /// Whether its code is in.
+    /// Whether its code is in, or ever was.
     pub(crate) async fn is_ready(&self) -> Result<bool> {
         let look =
             r#"[ ! -e "$sf_state/ready" ] || { read -r mark <"$sf_state/ready"; [ "$mark" != "$id" ] || echo; }"#;
         match self.launcher.run(&self.about_mark(look)).await {
-            Err(error) if error.kind() == ErrorKind::WorkspaceLost => Ok(false),
-            answer => answer.map(|answer| !answer.is_empty()),
+            Ok(answer) if !answer.is_empty() => Ok(true),
+            Err(error) if error.kind() != ErrorKind::WorkspaceLost => {
+                self.machine.has_stored_work().await.unwrap_or(false).then_some(true).ok_or(error)
+            }
+            _ => self.machine.has_stored_work().await,
         }
     }
 }

@@ -3,8 +3,24 @@
 use std::path::{Component, Path};
 use std::time::{Duration, SystemTime};
 
-use sandfan_core::{Error, Result, Secret, parse_duration};
+use sandfan_core::{Error, ErrorKind, Result, Secret, Spec, parse_duration};
 use serde::{Deserialize, Deserializer};
+
+/// Debian with git, curl and CA certificates, from Docker's official images.
+pub const DEFAULT_IMAGE: &str = "buildpack-deps:bookworm-scm";
+/// What the names of our snapshots start with.
+pub const SNAPSHOT_PREFIX: &str = "sandfan-snapshot-";
+
+/// What becomes of a sandbox whose time is up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum OnExpiry {
+    /// It is paused, which ends the bill for its compute and keeps its work.
+    Pause,
+    /// It is deleted, with its work.
+    Delete,
+}
 
 /// The value of a setting, and words for where it came from.
 #[derive(Clone, Debug)]
@@ -58,5 +74,23 @@ pub fn check_rate(creates_per_second: f64) -> Result<()> {
     match creates_per_second.is_finite() && creates_per_second > 0.0 {
         true => Ok(()),
         false => Err(Error::invalid("`creates_per_second` must be a number above zero")),
+    }
+}
+
+/// Checks the key `image`.
+pub fn check_image(image: &str) -> Result<()> {
+    match (1..=512).contains(&image.len())
+        && image.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-:/@".contains(&byte))
+    {
+        true => Ok(()),
+        false => Err(Error::invalid("`image` must be an image's name, as in \"node:22\"")),
+    }
+}
+
+/// Refuses a part of a CPU, which `vendor` does not sell.
+pub fn check_whole_cpus(vendor: &str, spec: &Spec) -> Result<()> {
+    match spec.get_resources().cpus.is_some_and(|cpus| cpus.fract() != 0.0) {
+        true => Err(Error::new(ErrorKind::Unsupported, format!("{vendor} gives whole CPUs: round `cpus` up"))),
+        false => Ok(()),
     }
 }

@@ -1,8 +1,9 @@
+use std::path::PathBuf;
 use std::time::SystemTime;
 
 use sandfan_core::{
     Capabilities, Checkpoints, Endpoint, Error, ErrorKind, Pause, Result, Snapshots, Spec, WorkspaceId, WorkspaceInfo,
-    async_trait,
+    async_trait, random_token,
 };
 use sandfan_process::{Layout, Transport};
 
@@ -34,7 +35,7 @@ pub trait Vendor: Send + Sync + 'static {
     /// Returns the machine for the spec's id, and rents it if there is none. It is never dropped
     /// halfway, so it should heed the spec's [`Cancel`](sandfan_core::Cancel) where that leaks
     /// nothing. If it fails it must leave nothing new. After a retryable
-    /// [`Quota`](ErrorKind::Quota) it is called again when there may be room.
+    /// [`Quota`](ErrorKind::Quota) or rate limit it is called again when there may be room.
     async fn launch(&self, spec: &Spec) -> Result<Launched<Self::Machine>>;
 
     /// Returns the machine for `id`, woken if need be.
@@ -61,15 +62,38 @@ pub enum Launched<M> {
     Found(M),
 }
 
+impl<M> Launched<M> {
+    /// [`New`](Self::New) or [`Found`](Self::Found).
+    pub fn of(machine: M, is_new: bool) -> Self {
+        if is_new { Self::New(machine) } else { Self::Found(machine) }
+    }
+}
+
+/// The error of a machine that has gone.
+pub fn lost() -> Error {
+    Error::new(ErrorKind::WorkspaceLost, "the sandbox no longer exists: it was deleted, or its lifetime ran out")
+}
+
+/// A new path for [`Transport::store`], which no snapshot takes in.
+pub fn input_path(layout: &Layout) -> PathBuf {
+    layout.run().join(format!("input.{}", random_token(8)))
+}
+
 /// One rented machine. Once it is gone, its calls fail with [`WorkspaceLost`](ErrorKind::WorkspaceLost).
 #[async_trait]
 pub trait Machine: Transport + Clone {
     /// Where the workspace is on it.
     fn layout(&self) -> Layout;
 
-    /// Waits until a machine that was just launched runs and is as `spec` asks. It may be dropped at any time.
+    /// Waits until a machine that was just launched runs and is as `spec` asks. It may be dropped at
+    /// any time. After a [`Timeout`](ErrorKind::Timeout), the machine is replaced once.
     async fn boot(&self, _spec: &Spec) -> Result<()> {
         Ok(())
+    }
+
+    /// Whether the vendor keeps work for it that its disk may have lost, such as a checkpoint.
+    async fn has_stored_work(&self) -> Result<bool> {
+        Ok(false)
     }
 
     /// See [`Workspace::keep_alive`](sandfan_core::Workspace::keep_alive).

@@ -2,7 +2,7 @@
 
 use async_trait::async_trait;
 
-use crate::{Command, Process, Result};
+use crate::{Command, Error, ErrorKind, Process, Result};
 
 /// The size of a terminal, in characters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,6 +36,15 @@ impl Endpoint {
     /// Makes an endpoint. For providers.
     pub fn new(url: impl Into<String>, tunnelled: bool) -> Self {
         Self { url: url.into(), tunnelled }
+    }
+
+    /// Makes an endpoint of a URL that a vendor gave, or refuses one that is not plain `http` or `https`.
+    pub fn checked(url: String) -> Result<Self> {
+        let is_plain = url.bytes().all(|byte| byte.is_ascii_graphic() && !b"\"\\".contains(&byte));
+        match is_plain && (url.starts_with("https://") || url.starts_with("http://")) {
+            true => Ok(Self::new(url, false)),
+            false => Err(Error::new(ErrorKind::Corrupt, "the vendor gave a malformed URL")),
+        }
     }
 }
 

@@ -1,3 +1,4 @@
+use std::borrow::Cow;
 use std::fmt;
 use std::time::{Duration, SystemTime};
 
@@ -43,6 +44,11 @@ impl Response {
     /// The server's clock, to the second, or ours if it did not say. Compare its timestamps with this.
     pub fn server_time(&self) -> SystemTime {
         server_time(&self.headers)
+    }
+
+    /// The body as text.
+    pub fn text(&self) -> Cow<'_, str> {
+        String::from_utf8_lossy(&self.body)
     }
 
     /// Reads the body as JSON, whatever its content type.

@@ -9,7 +9,7 @@ pub struct IdLocks(Mutex<HashMap<WorkspaceId, Weak<tokio::sync::Mutex<()>>>>);
 
 impl IdLocks {
     /// Waits for the turn of `id`, which lasts until the returned value is dropped.
-    pub async fn lock(&self, id: &WorkspaceId) -> impl Send + use<> {
+    pub async fn lock(&self, id: &WorkspaceId) -> impl Send + Sync + use<> {
         let lock = {
             let mut locks = self.0.lock().unwrap_or_else(PoisonError::into_inner);
             locks.retain(|_, lock| lock.strong_count() > 0);

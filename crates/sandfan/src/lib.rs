@@ -25,6 +25,9 @@ pub use registry::{Kind, ProviderContext, Registry};
 #[doc(inline)]
 pub use sandfan_agents as agents;
 pub use sandfan_core::*;
+#[cfg(feature = "daytona")]
+#[doc(inline)]
+pub use sandfan_daytona as daytona;
 #[cfg(feature = "docker")]
 #[doc(inline)]
 pub use sandfan_docker as docker;
@@ -34,6 +37,9 @@ pub use sandfan_e2b as e2b;
 pub use sandfan_git::{History, Repo};
 #[doc(inline)]
 pub use sandfan_runner as runner;
+#[cfg(feature = "sprites")]
+#[doc(inline)]
+pub use sandfan_sprites as sprites;
 #[cfg(feature = "ssh")]
 #[doc(inline)]
 pub use sandfan_ssh as ssh;

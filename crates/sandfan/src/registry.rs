@@ -75,6 +75,9 @@ impl Registry {
 impl Default for Registry {
     fn default() -> Self {
         let kinds: Vec<Kind> = vec![
+            #[cfg(feature = "daytona")]
+            Kind::new(sandfan_daytona::KIND, |config, _| sandfan_daytona::DaytonaProvider::new(config))
+                .user_keys(sandfan_daytona::DaytonaConfig::USER_KEYS),
             #[cfg(feature = "docker")]
             Kind::new(sandfan_docker::KIND, |config, context| {
                 sandfan_docker::DockerProvider::new(context.project, config)
@@ -83,6 +86,9 @@ impl Default for Registry {
             #[cfg(feature = "e2b")]
             Kind::new(sandfan_e2b::KIND, |config, _| sandfan_e2b::E2bProvider::new(config))
                 .user_keys(sandfan_e2b::E2bConfig::USER_KEYS),
+            #[cfg(feature = "sprites")]
+            Kind::new(sandfan_sprites::KIND, |config, _| sandfan_sprites::SpritesProvider::new(config))
+                .user_keys(sandfan_sprites::SpritesConfig::USER_KEYS),
             #[cfg(feature = "ssh")]
             Kind::new(sandfan_ssh::KIND, |config, _| sandfan_ssh::SshProvider::new(config))
                 .user_keys(sandfan_ssh::SshConfig::USER_KEYS),

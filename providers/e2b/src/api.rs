@@ -108,6 +108,7 @@ impl Api {
             let mut body = body.clone();
             if !is_v2 {
                 body["secure"] = true.into();
+                body.as_object_mut().map(|fields| fields.remove("pausedRetentionSeconds"));
             }
             request.json(&body).header("idempotency-key", key).paced(&self.creates).cancel_with(cancel)
         };

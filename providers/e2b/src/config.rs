@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use sandfan_cloud::settings;
+use sandfan_cloud::settings::{self, OnExpiry};
 use sandfan_core::{Error, Result, Secret};
 use sandfan_git::History;
 use serde::Deserialize;
@@ -18,7 +18,7 @@ pub struct E2bConfig {
     /// How long a sandbox lasts if its spec does not say. One hour by default.
     #[serde(deserialize_with = "settings::duration")]
     pub lifetime: Duration,
-    /// What becomes of a sandbox whose time is up.
+    /// What becomes of a sandbox whose time is up. By default it is paused, and kept for a week.
     pub on_expiry: OnExpiry,
     /// If not empty, the only domains, addresses and CIDR blocks that commands may connect to.
     pub allow: Vec<String>,
@@ -40,18 +40,6 @@ pub struct E2bConfig {
     pub include: Vec<String>,
 }
 
-/// What becomes of a sandbox whose time is up.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum OnExpiry {
-    /// It is paused, which ends its bill and keeps its work for a week.
-    #[default]
-    Pause,
-    /// It is deleted, with its work.
-    Delete,
-}
-
 impl E2bConfig {
     /// The keys that a file in a repository must not set.
     pub const USER_KEYS: &[&str] = &["api_key", "domain", "api_url", "sandbox_url"];
@@ -66,12 +54,12 @@ impl E2bConfig {
 
 impl Default for E2bConfig {
     fn default() -> Self {
-        let (on_expiry, allow, api_key, domain, api_url, sandbox_url, history, include) = Default::default();
+        let (allow, api_key, domain, api_url, sandbox_url, history, include) = Default::default();
         Self {
             template: "base".into(),
             folder: "/home/user/sandfan".into(),
             lifetime: Duration::from_secs(3600),
-            on_expiry,
+            on_expiry: OnExpiry::Pause,
             allow,
             creates_per_second: 5.0,
             api_key,

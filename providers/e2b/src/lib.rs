@@ -26,7 +26,8 @@ use sandfan_cloud::{Fleet, Sandbox};
 use sandfan_core::Result;
 use sandfan_git::CodeIn;
 
-pub use config::{E2bConfig, OnExpiry};
+pub use config::E2bConfig;
+pub use sandfan_cloud::settings::OnExpiry;
 
 use crate::vendor::E2b;
 

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use sandfan_cloud::Machine;
-use sandfan_cloud::settings::time_until;
+use sandfan_cloud::settings::{SNAPSHOT_PREFIX, time_until};
+use sandfan_cloud::{Machine, lost};
 use sandfan_core::{Endpoint, Error, ErrorKind, Pause, Result, Spec, async_trait, format_duration, random_token};
 use sandfan_http::{Failure, Service};
 use sandfan_process::Layout;
@@ -15,7 +15,6 @@ use crate::{E2bConfig, KIND, connect};
 
 /// Marks a sandbox whose ports anyone can reach.
 pub(crate) const PUBLIC_TAG: &str = "sandfan.public";
-pub(crate) const SNAPSHOT_PREFIX: &str = "sandfan-snapshot-";
 /// Allows for the time that calls take, and for a server's clock that is given in whole seconds.
 const SLACK: Duration = Duration::from_secs(2);
 /// The first with a default user.
@@ -39,13 +38,6 @@ impl Size {
         let memory_mb = resources.memory.map(|bytes| bytes.div_ceil(MEMORY_STEP_MB << 20) * MEMORY_STEP_MB);
         Self { cpus: resources.cpus.map(|cpus| cpus as u64), memory_mb }
     }
-
-    pub(crate) fn check(spec: &Spec) -> Result<()> {
-        match spec.get_resources().cpus.is_some_and(|cpus| cpus.fract() != 0.0) {
-            true => Err(Error::new(ErrorKind::Unsupported, "E2B gives whole CPUs: round `cpus` up")),
-            false => Ok(()),
-        }
-    }
 }
 
 #[derive(Clone)]
@@ -58,10 +50,6 @@ pub(crate) struct Shared {
     lifetime: Duration,
     pub(crate) layout: Layout,
     pub(crate) envd: Service,
-}
-
-pub(crate) fn lost() -> Error {
-    Error::new(ErrorKind::WorkspaceLost, "the sandbox no longer exists: it was deleted, or its lifetime ran out")
 }
 
 fn or_lost(failure: Failure) -> Error {

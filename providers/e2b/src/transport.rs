@@ -6,7 +6,7 @@ use std::time::Duration;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use bytes::Bytes;
-use sandfan_cloud::{RemoteInput, channel_of_calls};
+use sandfan_cloud::{RemoteInput, channel_of_calls, input_path};
 use sandfan_core::{Error, ErrorKind, Payload, Result, TerminalSize, async_trait, random_token};
 use sandfan_http::{Failure, Request};
 use sandfan_process::{BOOT, Channel, Frame, Quirks, Resize, Transport};
@@ -129,7 +129,7 @@ impl Transport for E2bMachine {
 
     /// Every version of envd takes a form. It makes the folder, and gives the file to the sandbox's user.
     async fn store(&self, input: &Payload) -> Result<Option<PathBuf>> {
-        let path = self.0.layout.run().join(format!("input.{}", random_token(8)));
+        let path = input_path(&self.0.layout);
         let upload = || {
             let request = self.0.envd.post(&["files"]).query("path", path.to_string_lossy());
             request.form_file(input).repeatable().send()

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use sandfan_cloud::settings::seconds;
+use sandfan_cloud::settings::{SNAPSHOT_PREFIX, check_whole_cpus, seconds};
 use sandfan_cloud::{Launched, Tags, Vendor};
 use sandfan_core::{
     Capabilities, Capability, Error, ErrorKind, Network, Result, Snapshots, Spec, WorkspaceId, WorkspaceInfo,
@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use tokio::sync::OnceCell;
 
 use crate::api::{Api, Described};
-use crate::machine::{E2bMachine, PUBLIC_TAG, SNAPSHOT_PREFIX, Size};
+use crate::machine::{E2bMachine, PUBLIC_TAG, Size};
 use crate::{E2bConfig, KIND, OnExpiry};
 
 const PAUSED_RETENTION: Duration = Duration::from_secs(7 * 24 * 3600);
@@ -151,7 +151,7 @@ impl Vendor for E2b {
     }
 
     fn validate(&self, spec: &Spec) -> Result<()> {
-        Size::check(spec)
+        check_whole_cpus("E2B", spec)
     }
 
     async fn check(&self) -> Result<()> {

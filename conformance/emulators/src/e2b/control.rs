@@ -8,16 +8,11 @@ use serde_json::{Value, json};
 
 use super::create::TEAM;
 use super::{E2b, KEY, Life, Vm, error};
-use crate::call::{Answer, Call, Head, empty, json, with_header};
+use crate::call::{Answer, Call, Head, empty, json, merged, with_header};
 use crate::face::Face;
 use crate::world::{Locked, newest_first, random_id};
 
 const MAX_PAGE: usize = 100;
-
-fn merged(mut object: Value, more: Value) -> Value {
-    more.as_object().into_iter().flatten().for_each(|(key, value)| object[key] = value.clone());
-    object
-}
 
 impl E2b {
     pub(super) async fn control(&self, mut call: Call) -> Answer {

@@ -1,5 +1,6 @@
 //! `ws`: one workspace by hand.
 
+mod checkpoint;
 mod destroy;
 mod exec;
 mod find;
@@ -29,6 +30,8 @@ pub(super) async fn dispatch(command: Ws, json: bool) -> Exit {
         Ws::Shell(args) => shell::shell(args).await.map_err(as_exec),
         Ws::Cp(args) => reach::cp(args).await,
         Ws::Url { target, port } => reach::url(target, port, json).await,
+        Ws::Checkpoint(target) => checkpoint::create(target, json).await,
+        Ws::Restore { target, checkpoint, discard } => checkpoint::restore(target, &checkpoint, discard, json).await,
         Ws::Diff(target) => diff(target, json).await,
         Ws::Ls { provider } => list::list(provider, json).await,
         Ws::Destroy { target, discard, force } => destroy::destroy(target, discard, force, json).await,

@@ -7,7 +7,7 @@ use sandfan_testkit::{Ran, Sdk, wait_until};
 use serde_json::json;
 
 use crate::every::{Facts, use_everything};
-use crate::{fails, rig, sh};
+use crate::{fails, is_online, quirk, rig, sh};
 
 const START: &str = "Process/Start";
 const HOUR: Duration = Duration::from_secs(3600);
@@ -22,10 +22,6 @@ every_cloud!(Facts {
 
 fn hobby(options: &mut Options) {
     (options.max_sandboxes, options.creates_per_second, options.max_lifetime) = (20, 1, HOUR);
-}
-
-fn quirk(name: &str) -> impl FnOnce(&mut Options) {
-    |options| options.quirks = vec![name.into()]
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -56,7 +52,7 @@ async fn the_sdk_drives_every_call_of_ours_and_our_requests_fit_its_models() {
             ours.cloud.requests().iter().any(|request| request.path.ends_with("Signal"))
         });
         workspace.destroy().await.unwrap();
-        sdk.vouch_for(&ours.cloud, &[&theirs.cloud], if is_old { 17 } else { 16 });
+        sdk.vouch_for(&ours.cloud, &[&theirs.cloud], if is_old { 17 } else { 16 }, &[]);
     }
 }
 
@@ -177,14 +173,12 @@ async fn more_than_a_hundred_streams_are_open_at_once() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn ports_are_private_and_the_network_is_narrowed_unless_asked() {
+async fn ports_are_private_and_the_network_can_be_narrowed() {
     let rig = rig!(E2b);
-    let reaches = format!("curl -s -o /dev/null {} && echo yes || echo no", rig.cloud.url());
     let workspace = rig.workspace("allow = ['example.invalid']").await;
     assert_eq!(rig.only_sandbox().request["network"]["allowPublicTraffic"], false);
     fails(workspace.ports().unwrap().endpoint(3000).await, ErrorKind::NotFound, &["private", "--port"]);
-    assert_eq!(sh(&workspace, &reaches).await, "no");
-    assert_eq!(sh(&rig.workspace("allow = ['localhost']").await, &reaches).await, "yes");
+    assert!(!is_online(&rig, &workspace).await && is_online(&rig, &rig.workspace("allow = ['localhost']").await).await);
 }
 
 #[tokio::test(flavor = "multi_thread")]

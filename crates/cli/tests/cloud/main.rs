@@ -3,7 +3,9 @@
 
 #[macro_use]
 mod every;
+mod daytona;
 mod e2b;
+mod sprites;
 
 use std::process::Command;
 use std::time::Duration;
@@ -97,6 +99,23 @@ impl Rig {
         let left = self.cloud.sandboxes();
         assert!(left.is_empty(), "these were left: {left:?}");
     }
+}
+
+fn quirk(name: &str) -> impl FnOnce(&mut Options) {
+    |options| options.quirks = vec![name.into()]
+}
+
+/// Starts a web server in the background of the workspace `try`, and says what `url` then answers.
+fn served(rig: &Rig, port: &str, url: &str) -> String {
+    let serve = format!("echo served >index.html; python3 -m http.server {port} >/dev/null 2>&1 &");
+    rig.run(&["ws", "exec", "try", "--", "sh", "-c", &serve]).exits(0);
+    let patient = ["-sf", "--retry", "20", "--retry-delay", "1", "--retry-all-errors", url];
+    Ran::from(rig.project.command("curl").args(patient)).exits(0).stdout()
+}
+
+/// Asks the emulator's host for a page from inside the workspace.
+async fn is_online(rig: &Rig, workspace: &AnyWorkspace) -> bool {
+    sh(workspace, &format!("curl -s -o /dev/null {} && echo yes || :", rig.cloud.url())).await == "yes"
 }
 
 async fn sh(workspace: &AnyWorkspace, line: &str) -> String {

@@ -1,0 +1,224 @@
+//! Fly.io Sprites: persistent machines that sleep when idle.
+
+mod api;
+mod checkpoints;
+mod exec;
+mod socket;
+mod tasks;
+
+use std::collections::{BTreeMap, HashMap};
+use std::io;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use jiff::Timestamp;
+use serde_json::{Value, json};
+
+use self::checkpoints::Checkpoint;
+use self::tasks::Tasks;
+use crate::call::{Answer, Call, Refused, Reply, bearer, json, settle, with_header};
+use crate::face::Face;
+use crate::machine::{Disk, Machine};
+use crate::world::{Locked, World};
+use crate::{Sandbox, proxy};
+
+pub(crate) const QUIRKS: &[(&str, &str)] = &[
+    ("linger", "the server closes an exec's socket only 5 s after the exit"),
+    ("early-output", "of what a command writes before its socket is attached, only the last 16 KiB arrive"),
+    ("no-exit", "one exec in three closes with no exit frame"),
+    ("merged-stderr", "one exec in four delivers its stderr as stdout"),
+    ("numeric-ids", "session ids are numbers"),
+    ("duplicate-400", "a taken name gets 400, not 409"),
+    ("create-500", "one create in three works, and answers 500"),
+    ("bare-list", "entries of a listing have no labels, id or status"),
+];
+const TOKEN: &str = "emulated/0000000000/00000000000000000000000000000000";
+const ORGANISATION: &str = "emu";
+const WARM_AFTER: Duration = Duration::from_secs(30);
+const COLD_AFTER: Duration = Duration::from_secs(600);
+
+pub(crate) struct Sprites {
+    world: Arc<World>,
+    sprites: Mutex<BTreeMap<String, Arc<Sprite>>>,
+    /// Counts execs, for the quirks that hit some of them.
+    sessions: AtomicUsize,
+}
+
+struct Sprite {
+    id: String,
+    request: Value,
+    created: Timestamp,
+    state: Mutex<State>,
+    waking: tokio::sync::Mutex<()>,
+    tasks: Tasks,
+}
+
+struct State {
+    /// `None` once the sprite has been destroyed.
+    disk: Option<Arc<Disk>>,
+    /// `None` while it is cold.
+    machine: Option<Arc<Machine>>,
+    is_frozen: bool,
+    /// How many things are keeping it awake.
+    users: usize,
+    last_active: Timestamp,
+    rules: Value,
+    checkpoints: Vec<Checkpoint>,
+    /// The process of each session.
+    sessions: HashMap<String, i32>,
+}
+
+/// Keeps a sprite awake until it is dropped.
+struct Awake {
+    sprite: Arc<Sprite>,
+    machine: Arc<Machine>,
+    world: Arc<World>,
+}
+
+impl Drop for Awake {
+    fn drop(&mut self) {
+        let mut state = self.sprite.state.locked();
+        (state.users, state.last_active) = (state.users - 1, self.world.now());
+    }
+}
+
+impl State {
+    fn status(&self) -> &'static str {
+        match (&self.machine, self.is_frozen) {
+            (None, _) => "cold",
+            (_, true) => "warm",
+            (_, false) => "running",
+        }
+    }
+
+    fn switch_off(&mut self) {
+        self.machine.take().inspect(|machine| machine.switch_off());
+    }
+
+    /// With no rules nothing is enforced. The most specific rule wins.
+    fn apply_rules(&self) {
+        let rules = self.rules.as_array().map_or(&[][..], Vec::as_slice);
+        let action = |domain| rules.iter().find(|rule| rule["domain"] == domain).map(|rule| rule["action"] == "allow");
+        self.machine
+            .iter()
+            .for_each(|machine| machine.set_online(action("localhost").or(action("*")).unwrap_or(rules.is_empty())));
+    }
+}
+
+fn error(status: u16, code: &str, message: impl AsRef<str>) -> Refused {
+    json(status, json!({ "error": code, "message": message.as_ref() })).into()
+}
+
+fn too_fast(code: &str) -> Refused {
+    let body =
+        json!({ "error": code, "message": "slow down", "limit": 10, "window_seconds": 60, "retry_after_seconds": 1 });
+    with_header(json(429, body), "retry-after", "1").into()
+}
+
+fn internal(why: io::Error) -> Refused {
+    error(500, "internal_error", why.to_string())
+}
+
+impl Sprites {
+    pub(crate) fn new(world: Arc<World>) -> Self {
+        Self { world, sprites: Mutex::default(), sessions: AtomicUsize::new(0) }
+    }
+
+    fn find(&self, name: &str) -> Answer<Arc<Sprite>> {
+        self.sprites.locked().get(name).cloned().ok_or_else(|| error(404, "not_found", "sprite not found"))
+    }
+
+    fn next_session(&self) -> usize {
+        self.sessions.fetch_add(1, Ordering::Relaxed) + 1
+    }
+
+    async fn wake(&self, sprite: &Arc<Sprite>) -> Answer<Awake> {
+        let (_turn, gone) = (sprite.waking.lock().await, || error(404, "not_found", "sprite not found"));
+        let (disk, running) = {
+            let mut state = sprite.state.locked();
+            state.last_active = self.world.now();
+            (state.disk.clone().ok_or_else(gone)?, state.machine.clone())
+        };
+        let machine = match running {
+            Some(machine) => machine,
+            None => Arc::new(Machine::boot(&self.world, disk, None).await.map_err(internal)?),
+        };
+        let mut state = sprite.state.locked();
+        state.disk.as_ref().ok_or_else(gone)?;
+        if std::mem::take(&mut state.is_frozen) {
+            machine.freeze(false);
+        }
+        (state.machine, state.users) = (Some(machine.clone()), state.users + 1);
+        state.apply_rules();
+        Ok(Awake { sprite: sprite.clone(), machine, world: self.world.clone() })
+    }
+
+    async fn route(&self, call: Call) -> Answer {
+        let is_member = bearer(&call.head) == Some(TOKEN);
+        let refused = || error(401, "unauthorized", "authentication failed");
+        if let Some(label) = call.head.subdomain() {
+            let sprite = self.find(label.strip_suffix(&format!("-{ORGANISATION}")).unwrap_or_default())?;
+            (is_member || sprite.request["url_settings"]["auth"] == "public").then_some(()).ok_or_else(refused)?;
+            let forwarded = proxy::forward(&self.wake(&sprite).await?.machine, 8080, call).await;
+            return forwarded.map_err(|_| error(502, "bad_gateway", "nothing is listening"));
+        }
+        let segments = call.head.segments();
+        match &segments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+            _ if !is_member => Err(refused()),
+            ["v1", "sprites", path @ ..] => self.api(path, call).await,
+            _ => Err(error(404, "not_found", "no such route")),
+        }
+    }
+}
+
+impl Face for Sprites {
+    fn environment(&self) -> BTreeMap<&'static str, String> {
+        [("SPRITES_TOKEN", TOKEN.into()), ("SPRITES_API_URL", self.world.url()), ("SPRITES_CLIENT_SIGNALS", "0".into())]
+            .into()
+    }
+
+    fn answer(self: Arc<Self>, call: Call) -> BoxFuture<'static, Reply> {
+        async move { settle(self.route(call).await) }.boxed()
+    }
+
+    fn rate_limited(&self, _: &Call) -> Reply {
+        *too_fast("rate_limited").0
+    }
+
+    fn tick(&self) {
+        let (now, sprites) = (self.world.now(), self.sprites.locked().clone());
+        for sprite in sprites.values() {
+            let mut state = sprite.state.locked();
+            let idle_since = state.last_active.max(sprite.tasks.held_until(now));
+            match &state.machine {
+                _ if state.users > 0 => {}
+                Some(_) if idle_since + COLD_AFTER <= now => state.switch_off(),
+                Some(machine) if idle_since + WARM_AFTER <= now && !state.is_frozen => {
+                    machine.freeze(true);
+                    state.is_frozen = true;
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn sandboxes(&self) -> Vec<Sandbox> {
+        let show = |(name, sprite): (&String, &Arc<Sprite>)| Sandbox {
+            id: name.clone(),
+            state: sprite.state.locked().status().into(),
+            request: sprite.request.clone(),
+        };
+        self.sprites.locked().iter().map(show).collect()
+    }
+
+    fn vanish(&self, name: &str) {
+        let sprite = self.sprites.locked().remove(name);
+        if let Some(mut state) = sprite.as_ref().map(|sprite| sprite.state.locked()) {
+            state.switch_off();
+            (state.disk, state.checkpoints) = (None, Vec::new());
+        }
+    }
+}

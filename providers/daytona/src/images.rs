@@ -1,0 +1,96 @@
+//! Images: those that come from a registry, and our snapshots.
+
+use std::time::Duration;
+
+use sandfan_cloud::all_pages;
+use sandfan_cloud::settings::SNAPSHOT_PREFIX;
+use sandfan_core::{Error, ErrorKind, Progress, Result, Spec, random_token};
+use sandfan_http::Service;
+use serde::Deserialize;
+use serde_json::json;
+
+use crate::DaytonaConfig;
+use crate::api::{LONG_POLL_MS, code};
+
+const MAX_WAIT: Duration = Duration::from_secs(3600);
+/// In case a server answers a long poll at once.
+const PAUSE: Duration = Duration::from_millis(250);
+
+#[derive(Deserialize)]
+struct Image {
+    id: String,
+    status: String,
+    name: Option<String>,
+    error: Option<String>,
+}
+
+/// Returns what to create sandboxes from. An image with no name expires after a week of disuse.
+pub(crate) async fn resolve(api: &Service, config: &DaytonaConfig, spec: &Spec) -> Result<String> {
+    let DaytonaConfig { image, region, .. } = config;
+    if !image.contains([':', '/']) {
+        return Ok(image.clone());
+    }
+    spec.report(Progress::Step(format!("importing the image {image}")));
+    let mut body = json!({ "source": { "type": "registry", "ref": image } });
+    region.iter().for_each(|region| body["region_id"] = json!(region));
+    let imported: Image = api.post(&["images"]).json(&body).repeatable().send().await?.json()?;
+    let failed = |why| Error::new(ErrorKind::NotFound, format!("Daytona cannot import the image {image}: {why}"));
+    until_ready(api, &imported.id).await?.map(|()| imported.id).map_err(failed)
+}
+
+/// The inner error is Daytona's reason why the image failed.
+async fn until_ready(api: &Service, reference: &str) -> Result<Result<(), String>> {
+    let wait = async {
+        loop {
+            let poll = api.get(&["images", reference]).query("wait", "ready").query("timeout_ms", LONG_POLL_MS);
+            let image: Image = poll.send().await?.json()?;
+            match image.status.as_str() {
+                "ready" => return Ok(Ok(())),
+                "failed" => return Ok(Err(api.quote(image.error.as_deref().unwrap_or("it gave no reason")))),
+                _ => tokio::time::sleep(PAUSE).await,
+            }
+        }
+    };
+    let late = |_| Error::new(ErrorKind::Timeout, "Daytona has not finished an image in an hour");
+    tokio::time::timeout(MAX_WAIT, wait).await.map_err(late)?
+}
+
+/// Saves a sandbox's disk. The name keeps a repeated request from making a second image.
+pub(crate) async fn capture(api: &Service, sandbox: &str) -> Result<String> {
+    let name = format!("{SNAPSHOT_PREFIX}{}", random_token(8));
+    match api.post(&["sandboxes", sandbox, "images"]).json(&json!({ "name": name })).repeatable().send().await {
+        Err(failure) if code(&failure) != "IMAGE_NAME_TAKEN" => return Err(failure.error),
+        _ => {}
+    }
+    match until_ready(api, &name).await? {
+        Ok(()) => Ok(name),
+        Err(why) => remove(api, &name).await.and(Err(Error::other(format!("Daytona cannot save the disk: {why}")))),
+    }
+}
+
+pub(crate) async fn snapshots(api: &Service) -> Result<Vec<String>> {
+    #[derive(Deserialize)]
+    struct Page {
+        images: Vec<Image>,
+        next_cursor: Option<String>,
+    }
+
+    let images = all_pages(async |cursor| {
+        let page: Page = api.get(&["images"]).query_if("cursor", cursor).send().await?.json()?;
+        Ok((page.images, page.next_cursor))
+    });
+    Ok(images
+        .await?
+        .into_iter()
+        .filter_map(|image| image.name)
+        .filter(|name| name.starts_with(SNAPSHOT_PREFIX))
+        .collect())
+}
+
+/// Removes a snapshot, but none of the user's own images.
+pub(crate) async fn remove(api: &Service, name: &str) -> Result<()> {
+    if name.starts_with(SNAPSHOT_PREFIX) {
+        api.delete(&["images", name]).send_if_there().await?;
+    }
+    Ok(())
+}

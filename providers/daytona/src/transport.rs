@@ -1,0 +1,217 @@
+//! A shell in a sandbox, through the toolbox's processes.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use bytes::Bytes;
+use futures::{Stream, StreamExt};
+use sandfan_cloud::{Machine, RemoteInput, channel_of_calls, input_path};
+use sandfan_core::{Error, ErrorKind, Payload, Result, TerminalSize, async_trait, random_token};
+use sandfan_http::{Failure, Response};
+use sandfan_process::{Channel, Frame, Quirks, Resize, Transport};
+use serde_json::{Value, json};
+use tokio::sync::{Semaphore, mpsc, watch};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::api::code;
+use crate::flow::{self, Meter};
+use crate::logs::Logs;
+use crate::machine::{DaytonaMachine, is_away};
+
+const START_TRIES: u32 = 8;
+/// Daytona states no limit for one write to stdin.
+const MAX_WRITE: usize = 64 * 1024;
+/// Output waits here for a slow reader, since Daytona forgets it ten minutes after an exit. It is
+/// more than the relay lets through, and less than Daytona keeps.
+const MAX_UNREAD: usize = 7 * 1024 * 1024;
+
+#[derive(Clone)]
+struct Remote {
+    machine: DaytonaMachine,
+    process: String,
+    /// The folder of its relay. A terminal has none.
+    flow: Option<PathBuf>,
+}
+
+impl DaytonaMachine {
+    async fn post(&self, path: &[&str], body: &Value, is_repeatable: bool) -> Result<Response, Failure> {
+        self.toolbox(|toolbox| async move {
+            let request = toolbox.post(path).json(body);
+            if is_repeatable { request.repeatable().send().await } else { request.deadline(None).send().await }
+        })
+        .await
+    }
+
+    /// Starts a process once. After a lost answer it is looked for by its name, which finds ended ones too.
+    async fn start(&self, mut body: Value) -> Result<String> {
+        let name = &format!("sandfan-{}", random_token(8));
+        (body["name"], body["cwd"], body["keepLogs"]) = (json!(name), json!("/"), json!("on_exit_ttl"));
+        let (body, mut tries) = (&body, 0);
+        loop {
+            tries += 1;
+            let start = self.toolbox(|toolbox| async move { toolbox.post(&["processes"]).json(body).send().await });
+            let failure = match start.await {
+                Ok(answer) => {
+                    return id_of(&answer.json()?).ok_or_else(|| Error::new(ErrorKind::Corrupt, "a process has no id"));
+                }
+                Err(failure) => failure,
+            };
+            if tries == START_TRIES {
+                return Err(self.diagnose(failure).await);
+            } else if is_away(&failure) {
+                self.wake().await?;
+            } else if failure.in_doubt || code(&failure) == "NAME_CONFLICT" {
+                tokio::time::sleep(Duration::from_millis(20) * tries.pow(2)).await;
+                let list =
+                    self.toolbox(|toolbox| async move { toolbox.get(&["processes"]).query("name", name).send().await });
+                let listed: Value = match list.await {
+                    Ok(answer) => answer.json()?,
+                    Err(failure) => return Err(self.diagnose(failure).await),
+                };
+                if let Some(id) = id_of(&listed["items"][0]).filter(|_| listed["items"][0]["name"] == **name) {
+                    return Ok(id);
+                }
+            } else {
+                return Err(self.diagnose(failure).await);
+            }
+        }
+    }
+}
+
+fn id_of(record: &Value) -> Option<String> {
+    record["id"].as_str().map(Into::into)
+}
+
+#[async_trait]
+impl Transport for DaytonaMachine {
+    async fn open(&self) -> Result<Channel> {
+        let flow = self.layout().state().with_file_name("flow").join(random_token(8));
+        let process = self.start(json!({ "kind": "exec", "argv": flow::relay(&flow), "stdin": "open" })).await?;
+        let remote = Remote { machine: self.clone(), process, flow: Some(flow) };
+        Ok(channel_of_calls(remote.clone(), remote.output()))
+    }
+
+    async fn open_terminal(&self, script: &Path, size: TerminalSize) -> Result<Channel> {
+        let body = json!({ "kind": "pty", "argv": ["/bin/sh", script], "stdin": "open", "terminal": wire_size(size) });
+        let remote = Remote { machine: self.clone(), process: self.start(body).await?, flow: None };
+        Ok(channel_of_calls(remote.clone(), remote.clone().output()).with_resize(remote))
+    }
+
+    async fn store(&self, input: &Payload) -> Result<Option<PathBuf>> {
+        let path = input_path(&self.layout());
+        let text = &path.to_string_lossy();
+        let upload = || {
+            self.toolbox(|toolbox| async move {
+                toolbox.post(&["files", "upload"]).query("path", text).form_file(input).repeatable().send().await
+            })
+        };
+        let mut uploaded = upload().await;
+        if uploaded.as_ref().is_err_and(is_away) {
+            self.wake().await?;
+            uploaded = upload().await;
+        }
+        match uploaded {
+            Ok(_) => Ok(Some(path)),
+            Err(failure) => Err(self.diagnose(failure).await),
+        }
+    }
+
+    fn quirks(&self) -> Quirks {
+        let mut quirks = Quirks::default();
+        quirks.own_kernel = true;
+        quirks
+    }
+}
+
+fn wire_size(size: TerminalSize) -> Value {
+    json!({ "cols": size.columns, "rows": size.rows })
+}
+
+impl Remote {
+    /// The output is fetched as it comes, and reported to the relay as it is read.
+    fn output(self) -> impl Stream<Item = Result<Frame>> + Send + 'static {
+        let (mut meter, (sender, mut receiver)) = (Meter::new(), mpsc::unbounded_channel());
+        let (mut logs, reports) = (Logs::new(self.machine.clone(), self.process.clone()), meter.reported.subscribe());
+        let fetching = AbortOnDropHandle::new(tokio::spawn(async move {
+            let room = Arc::new(Semaphore::new(MAX_UNREAD));
+            let fetch = async {
+                while let Some(frame) = logs.next().await? {
+                    let size = if let Frame::Stdout(bytes) | Frame::Stderr(bytes) = &frame { bytes.len() } else { 0 };
+                    let place = room.clone().acquire_many_owned((size + size_of::<Frame>()) as u32).await;
+                    sender.send((Ok(frame), place.ok())).ok();
+                }
+                Ok(())
+            };
+            let ended =
+                tokio::select! { ended = fetch => ended, Err(error) = self.keep_reporting(reports) => Err(error) };
+            ended.or_else(|error| sender.send((Err(error), None))).ok();
+        }));
+        futures::stream::poll_fn(move |cx| receiver.poll_recv(cx)).map(move |(frame, _place)| {
+            let _for_as_long_as_the_stream = &fetching;
+            frame.inspect(|frame| meter.count(frame))
+        })
+    }
+
+    async fn keep_reporting(&self, mut reports: watch::Receiver<[u64; 2]>) -> Result<()> {
+        while reports.changed().await.is_ok() {
+            let read = *reports.borrow_and_update();
+            self.report(read).await?;
+        }
+        Ok(())
+    }
+
+    async fn report(&self, read: [u64; 2]) -> Result<()> {
+        let Some(flow) = &self.flow else { return Ok(()) };
+        let body = json!({ "kind": "exec", "argv": flow::report(flow, read), "cwd": "/", "stdin": "closed", "keepLogs": "none" });
+        self.settle(self.machine.post(&["processes"], &body, true).await).await.map(drop)
+    }
+
+    /// Says whether the process took the call, or no longer can.
+    async fn settle(&self, answer: Result<Response, Failure>) -> Result<bool> {
+        match answer {
+            Ok(_) => Ok(true),
+            Err(failure) if code(&failure).starts_with("STDIN_") || code(&failure).starts_with("PROCESS_") => Ok(false),
+            Err(failure) => Err(self.machine.diagnose(failure).await),
+        }
+    }
+
+    async fn call(&self, name: &str, body: Value, is_repeatable: bool) -> Result<bool> {
+        self.settle(self.machine.post(&["processes", &self.process, name], &body, is_repeatable).await).await
+    }
+}
+
+#[async_trait]
+impl RemoteInput for Remote {
+    /// A write has no offset, so one whose answer was lost cannot be made again.
+    async fn write(&self, piece: Bytes) -> Result<bool> {
+        for part in piece.chunks(MAX_WRITE) {
+            if !self.call("stdin", json!({ "data": BASE64_STANDARD.encode(part), "encoding": "base64" }), false).await?
+            {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    async fn close(&self) -> Result<()> {
+        match self.flow {
+            Some(_) => self.call("stdin", json!({ "data": "", "eof": true }), true).await.map(drop),
+            None => Ok(()),
+        }
+    }
+
+    /// It sends no signal, since Daytona's reach every descendant, also those that should live on.
+    async fn leave(&self, has_ended: bool) -> Result<()> {
+        if has_ended { Ok(()) } else { tokio::try_join!(self.close(), self.report([flow::EVERYTHING; 2])).map(drop) }
+    }
+}
+
+#[async_trait]
+impl Resize for Remote {
+    async fn resize(&self, size: TerminalSize) -> Result<()> {
+        self.call("resize", wire_size(size), true).await.map(drop)
+    }
+}

@@ -1,0 +1,208 @@
+//! One exec session, on its WebSocket.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::stream::{SplitSink, SplitStream};
+use futures::{SinkExt, Stream, StreamExt};
+use sandfan_cloud::RemoteInput;
+use sandfan_core::{Error, ErrorKind, Result, TerminalSize, async_trait};
+use sandfan_http::{Duplex, Failure, Request};
+use sandfan_process::{Frame, Resize};
+use serde_json::{Value, json};
+use tokio::sync::Mutex;
+use tokio_tungstenite::WebSocketStream;
+use tokio_tungstenite::tungstenite::handshake::client::generate_key;
+use tokio_tungstenite::tungstenite::protocol::{Role, WebSocketConfig};
+use tokio_tungstenite::tungstenite::{self, Message};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::machine::Sprite;
+
+pub(crate) const PIECE: usize = 32 * 1024;
+const MAX_MESSAGE: usize = 10 * 1024 * 1024;
+const PING_EVERY: Duration = Duration::from_secs(5);
+/// Pongs count as life, so a quiet command is never taken for a dead one.
+const SILENCE: Duration = Duration::from_secs(20);
+/// Ends the shell of a client that has died, which would keep the sprite awake. Jobs have left its session.
+const RUN_AFTER_DISCONNECT: &str = "30s";
+const GOODBYE_TIME: Duration = Duration::from_secs(2);
+
+/// The first byte of a binary message, where there is no terminal.
+const STDIN: u8 = 0;
+const STDOUT: u8 = 1;
+const STDERR: u8 = 2;
+const EXIT: u8 = 3;
+const STDIN_END: u8 = 4;
+
+type Socket = WebSocketStream<Box<dyn Duplex>>;
+
+/// Upgrades `request`, which then shares its proxy, its CAs and its errors with every other.
+pub(crate) async fn open(request: Request<'_>) -> Result<Socket, Failure> {
+    let request = request.header("connection", "Upgrade").header("upgrade", "websocket");
+    let request = request.header("sec-websocket-version", "13").header("sec-websocket-key", &generate_key());
+    let config = WebSocketConfig::default().read_buffer_size(PIECE / 2).max_message_size(Some(MAX_MESSAGE));
+    Ok(WebSocketStream::from_raw_socket(request.open().await?.upgrade().await?, Role::Client, Some(config)).await)
+}
+
+pub(crate) fn broken(error: tungstenite::Error) -> Error {
+    Error::new(ErrorKind::Transport, "the connection to the sprite broke").with_source(error)
+}
+
+/// The sending half.
+#[derive(Clone)]
+pub(crate) struct Input(Arc<Sender>);
+
+struct Sender {
+    sink: Mutex<SplitSink<Socket, Message>>,
+    is_terminal: bool,
+    /// Bytes of stdin. A ping carries this count, so its pong says how far the server has read.
+    sent: AtomicU64,
+}
+
+/// The receiving half.
+pub(crate) struct Output {
+    sprite: Sprite,
+    messages: SplitStream<Socket>,
+    input: Input,
+    confirmed: u64,
+    has_exited: bool,
+    _pings: AbortOnDropHandle<()>,
+}
+
+/// Starts `argv`, which must do nothing before it has input: the request may be repeated, and
+/// early output can be lost. It goes in the URL, so it must be fixed text. No `env` is sent, since
+/// that would replace the sprite's own.
+pub(crate) async fn exec(sprite: &Sprite, argv: &[&str], terminal: Option<TerminalSize>) -> Result<(Input, Output)> {
+    let request = sprite.service().get(&[&sprite.name, "exec"]);
+    let request = argv.iter().fold(request, |request, word| request.query("cmd", word)).query("path", argv[0]);
+    let mut request = request.query("stdin", "true").query("max_run_after_disconnect", RUN_AFTER_DISCONNECT);
+    if let Some(TerminalSize { columns, rows }) = terminal {
+        request = request.query("tty", "true").query("rows", rows.to_string()).query("cols", columns.to_string());
+    }
+    let (sink, messages) = match open(request).await {
+        Ok(socket) => socket.split(),
+        Err(failure) => return Err(sprite.diagnose(failure).await),
+    };
+    let input = Input(Arc::new(Sender { sink: sink.into(), is_terminal: terminal.is_some(), sent: 0.into() }));
+    let _pings = AbortOnDropHandle::new(tokio::spawn(input.clone().ping()));
+    Ok((input.clone(), Output { sprite: sprite.clone(), messages, input, confirmed: 0, has_exited: false, _pings }))
+}
+
+impl Input {
+    /// A broken connection is for the receiving half to report.
+    async fn send(&self, message: Message) -> bool {
+        self.0.sink.lock().await.send(message).await.is_ok()
+    }
+
+    fn sent(&self) -> u64 {
+        self.0.sent.load(Ordering::SeqCst)
+    }
+
+    async fn ping(self) {
+        tokio::time::sleep(PING_EVERY).await;
+        while self.send(Message::Ping(self.sent().to_be_bytes().to_vec().into())).await {
+            tokio::time::sleep(PING_EVERY).await;
+        }
+    }
+}
+
+#[async_trait]
+impl RemoteInput for Input {
+    async fn write(&self, piece: Bytes) -> Result<bool> {
+        let head: &[u8] = if self.0.is_terminal { &[] } else { &[STDIN] };
+        for part in piece.chunks(PIECE) {
+            self.0.sent.fetch_add(part.len() as u64, Ordering::SeqCst);
+            if !self.send(Message::binary([head, part].concat())).await {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    async fn close(&self) -> Result<()> {
+        if !self.0.is_terminal {
+            self.send(Message::binary(vec![STDIN_END])).await;
+        }
+        Ok(())
+    }
+
+    /// The server's own close comes five seconds after an exit, and is not waited for.
+    async fn leave(&self, has_ended: bool) -> Result<()> {
+        let goodbye = async {
+            if !has_ended {
+                self.close().await.ok();
+            }
+            self.send(Message::Close(None)).await
+        };
+        tokio::time::timeout(GOODBYE_TIME, goodbye).await.ok();
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl Resize for Input {
+    async fn resize(&self, size: TerminalSize) -> Result<()> {
+        self.send(json!({ "type": "resize", "cols": size.columns, "rows": size.rows }).to_string().into()).await;
+        Ok(())
+    }
+}
+
+impl Output {
+    /// The next frame. A close with no exit is an error, since the outcome is unknown.
+    pub(crate) async fn next(&mut self) -> Result<Option<Frame>> {
+        if self.has_exited {
+            return Ok(None);
+        }
+        match self.frame().await {
+            Ok(frame) => {
+                self.has_exited = matches!(frame, Frame::Exit(_));
+                Ok(Some(frame))
+            }
+            Err(error) => Err(self.sprite.diagnose(error.into()).await),
+        }
+    }
+
+    async fn frame(&mut self) -> Result<Frame> {
+        let closed =
+            || Error::new(ErrorKind::Transport, "the sprite closed the connection before the command's exit status");
+        loop {
+            let Ok(message) = tokio::time::timeout(SILENCE, self.messages.next()).await else {
+                // Pings wait behind input that the command has not read.
+                if self.input.sent() > self.confirmed.max(PIECE as u64) {
+                    continue;
+                }
+                return Err(Error::new(ErrorKind::Transport, format!("the sprite has not answered for {SILENCE:?}")));
+            };
+            match message.ok_or_else(closed)?.map_err(broken)? {
+                Message::Binary(bytes) if self.input.0.is_terminal => return Ok(Frame::Stdout(bytes)),
+                Message::Binary(bytes) => match bytes[..] {
+                    [STDOUT, ..] => return Ok(Frame::Stdout(bytes.slice(1..))),
+                    [STDERR, ..] => return Ok(Frame::Stderr(bytes.slice(1..))),
+                    [EXIT, code, ..] => return Ok(Frame::Exit(code.into())),
+                    _ => {}
+                },
+                Message::Text(text) => {
+                    let news: Value = serde_json::from_str(&text).unwrap_or_default();
+                    if let Some(code) = news["exit_code"].as_i64().filter(|_| news["type"] == "exit") {
+                        return Ok(Frame::Exit(u8::try_from(code).map_or(137, Into::into)));
+                    }
+                }
+                Message::Pong(count) => {
+                    self.confirmed = count[..].try_into().map_or(self.confirmed, u64::from_be_bytes)
+                }
+                Message::Close(_) => return Err(closed()),
+                _ => {}
+            }
+        }
+    }
+
+    pub(crate) fn into_stream(self) -> impl Stream<Item = Result<Frame>> + Send + 'static {
+        futures::stream::try_unfold(
+            self,
+            |mut output| async move { Ok(output.next().await?.map(|frame| (frame, output))) },
+        )
+    }
+}

@@ -1,0 +1,159 @@
+//! A sprite for each workspace, or folders on one that is kept.
+
+use std::sync::Arc;
+
+use futures::{StreamExt, TryStreamExt};
+use sandfan_cloud::{Launched, Vendor};
+use sandfan_core::{
+    Capabilities, Capability, Labels, Network, Result, Spec, WorkspaceId, WorkspaceInfo, WorkspaceStatus, async_trait,
+};
+use sandfan_process::{Folders, Layout, Shell};
+use serde_json::{Value, json};
+use tokio::sync::OnceCell;
+
+use crate::api::{Api, Described};
+use crate::machine::SpriteMachine;
+use crate::{KIND, SpritesConfig};
+
+const ROOT: &str = "/home/sprite/sandfan";
+/// Labels are plain words, so these are their prefixes.
+const AGENT: &str = "agent-";
+const NAME: &str = "name-";
+const READS_AT_ONCE: usize = 16;
+
+pub(crate) struct Sprites {
+    config: SpritesConfig,
+    api: OnceCell<Arc<Api>>,
+    folders: OnceCell<Folders>,
+}
+
+fn layout(folder: &str) -> Layout {
+    Layout::new(format!("{folder}/work"), format!("{folder}/state"))
+}
+
+impl Sprites {
+    pub(crate) fn new(config: SpritesConfig) -> Self {
+        Self { config, api: OnceCell::new(), folders: OnceCell::new() }
+    }
+
+    async fn api(&self) -> Result<&Arc<Api>> {
+        self.api.get_or_try_init(async || Api::new(&self.config).map(Arc::new)).await
+    }
+
+    fn name_for(&self, id: &WorkspaceId) -> String {
+        self.config.sprite.clone().unwrap_or_else(|| format!("{}{id}", self.config.prefix))
+    }
+
+    fn machine(&self, api: &Arc<Api>, id: &WorkspaceId, found: Described, rules: Option<Value>) -> SpriteMachine {
+        let layout = if self.config.sprite.is_some() { layout(&format!("{ROOT}/{id}")) } else { layout(ROOT) };
+        SpriteMachine::new(api.clone(), self.name_for(id), layout, found.url.filter(|_| self.config.public_url), rules)
+    }
+
+    /// The folders on the kept sprite, which must exist.
+    async fn folders(&self, api: &Arc<Api>, kept: &str) -> &Folders {
+        let machine = || SpriteMachine::new(api.clone(), kept.into(), layout(ROOT), None, None);
+        self.folders.get_or_init(async || Folders::new(KIND, Shell::new(machine()), ROOT)).await
+    }
+
+    /// An empty list of rules would mean no policy at all.
+    fn rules(&self, network: Network) -> Option<Value> {
+        let rule = |entry: &String| match entry.as_str() {
+            "defaults" => json!({ "include": entry }),
+            _ => json!({ "domain": entry, "action": "allow" }),
+        };
+        let allowed = if network == Network::All { &self.config.allow[..] } else { &[] };
+        let rules = allowed.iter().map(rule).chain([json!({ "domain": "*", "action": "deny" })]);
+        (network != Network::All || !allowed.is_empty()).then(|| rules.collect())
+    }
+
+    async fn info(&self, api: &Api, listed: Described) -> Result<Option<WorkspaceInfo>> {
+        let Some(id) = listed.name.strip_prefix(&self.config.prefix).and_then(|id| id.parse().ok()) else {
+            return Ok(None);
+        };
+        let labels = match listed.labels {
+            Some(labels) => labels,
+            None => match api.get(&listed.name).await? {
+                Some(sprite) => sprite.labels.unwrap_or_default(),
+                None => return Ok(None),
+            },
+        };
+        let label =
+            |prefix| labels.iter().find_map(|label| label.strip_prefix(prefix)).filter(|text| Labels::is_valid(text));
+        let labels = Labels::new(label(AGENT).map(Into::into), label(NAME).map(Into::into));
+        // A sprite that sleeps wakes by itself.
+        Ok(Some(WorkspaceInfo::new(id, labels, layout(ROOT).work().into(), WorkspaceStatus::Ready)))
+    }
+}
+
+#[async_trait]
+impl Vendor for Sprites {
+    const KIND: &'static str = KIND;
+    type Machine = SpriteMachine;
+
+    /// On a kept sprite, a policy or a restore would also hit every other workspace.
+    fn capabilities(&self) -> Capabilities {
+        use Capability::{Checkpoint, Isolation, NetworkPolicy, Persistent, Ports, Pty};
+        match self.config.sprite {
+            Some(_) => [Pty, Ports, Persistent].into(),
+            None => [Isolation, Pty, Ports, NetworkPolicy, Persistent, Checkpoint].into(),
+        }
+    }
+
+    async fn check(&self) -> Result<()> {
+        self.api().await?.check().await
+    }
+
+    async fn launch(&self, spec: &Spec) -> Result<Launched<SpriteMachine>> {
+        let (api, id, name) = (self.api().await?, spec.get_id(), self.name_for(spec.get_id()));
+        if self.config.sprite.is_some() {
+            let sprite = match api.get(&name).await? {
+                Some(sprite) => sprite,
+                None => api.create(&name, &json!({ "name": name }), spec.get_cancel()).await?.0,
+            };
+            let mut is_new = false;
+            let claim = |_| {
+                is_new = true;
+                std::future::ready(Ok(()))
+            };
+            self.folders(api, &name).await.create(spec, claim).await?;
+            return Ok(Launched::of(self.machine(api, id, sprite, None), is_new));
+        }
+        let Labels { agent, name: title, .. } = spec.get_labels();
+        let labels = [(AGENT, agent), (NAME, title)].map(|(prefix, text)| Some(format!("{prefix}{}", text.as_ref()?)));
+        let body = json!({
+            "name": name,
+            "labels": labels.into_iter().flatten().chain(["sandfan".into()]).collect::<Vec<_>>(),
+            "url_settings": { "auth": if self.config.public_url { "public" } else { "sprite" } },
+        });
+        let (sprite, is_new) = api.create(&name, &body, spec.get_cancel()).await?;
+        Ok(Launched::of(self.machine(api, id, sprite, self.rules(spec.get_resources().network)), is_new))
+    }
+
+    async fn reach(&self, id: &WorkspaceId) -> Result<Option<SpriteMachine>> {
+        let api = self.api().await?;
+        Ok(api.get(&self.name_for(id)).await?.map(|sprite| self.machine(api, id, sprite, None)))
+    }
+
+    async fn list(&self) -> Result<Vec<WorkspaceInfo>> {
+        let api = self.api().await?;
+        match &self.config.sprite {
+            Some(kept) if api.get(kept).await?.is_some() => self.folders(api, kept).await.list().await,
+            Some(_) => Ok(Vec::new()),
+            None => {
+                let listed = api.list(&format!("{}ws-", self.config.prefix)).await?;
+                let infos: Vec<_> = listed.into_iter().map(|listed| self.info(api, listed)).collect();
+                let infos: Vec<_> = futures::stream::iter(infos).buffered(READS_AT_ONCE).try_collect().await?;
+                Ok(infos.into_iter().flatten().collect())
+            }
+        }
+    }
+
+    async fn remove(&self, id: &WorkspaceId) -> Result<()> {
+        let api = self.api().await?;
+        match &self.config.sprite {
+            Some(kept) if api.get(kept).await?.is_some() => self.folders(api, kept).await.remove(id).await,
+            Some(_) => Ok(()),
+            None => api.delete(&self.name_for(id)).await,
+        }
+    }
+}

@@ -1,0 +1,141 @@
+"""Daytona's own SDK against the emulator, and our requests against its models."""
+
+import importlib
+import json
+import os
+import re
+import time
+
+from daytona import Daytona, v2
+from harness import control, fetch, raises, requests
+
+
+def tour():
+    daytona = Daytona().v2
+    assert daytona.current_api_key().name == "emulated"
+    image = daytona.images.pull("python:3.12")
+    sandbox = daytona.create(
+        image.id,
+        labels={"run": "r1"},
+        env={"A": "1"},
+        persistent=True,
+        resources=v2.Resources(cpu=0.5, cpu_max=0.5),
+        lifecycle_policy={"timeout_seconds": 600, "on_timeout": "pause"},
+    )
+    processes(sandbox)
+    content = bytes(range(256)) * 1000
+    sandbox.fs.write_bytes("/tmp/new folder/data", content)
+    assert sandbox.fs.read_bytes("/tmp/new folder/data") == content
+    ports(sandbox)
+    lifetime(daytona, sandbox)
+
+    saved = sandbox.capture_image(name="sandfan-snapshot-1")
+    assert "sandfan-snapshot-1" in [image.name for image in daytona.images.iter(limit=1)]
+    gpu = daytona.create_gpu(saved.id, gpu_type="h100", gpu_count=2, labels={"run": "r1"})
+    assert gpu.exec("ls /tmp").stdout == "new folder\n" and gpu.gpu_count == 2
+    daytona.images.delete(saved.id)
+    control("clock", {"advance": "3s"})
+    assert {found.id for found in daytona.search_iter(labels={"run": "r1"}, limit=1)} == {sandbox.id, gpu.id}
+    raises(v2.NotFoundError, lambda: daytona.create("no-such-image"))
+    sandbox.delete()
+    gpu.delete()
+    assert control("sandboxes") == []
+
+
+def awkward_tour():
+    daytona = Daytona().v2
+    sandbox = daytona.create()
+    assert [found.id for found in daytona.list().items] == [sandbox.id]
+    time.sleep(3)
+    assert sandbox.exec("echo renewed").stdout == "renewed\n"
+
+
+def processes(sandbox):
+    result = sandbox.exec("echo $A $B $(whoami); echo oops >&2; exit 3", env={"B": "2"})
+    assert (result.stdout, result.stderr, result.exit_code) == ("1 2 root\n", "oops\n", 3), result
+
+    cat = sandbox.process.start(argv=["cat"], stdin="open", name="cat")
+    assert [process.id for process in sandbox.process.list(name="cat")] == [cat.id]
+    cat.write_stdin(b"\x00\xff")
+    cat.close_stdin()
+    events = list(cat.stream_logs(encoding="base64"))
+    assert [event.type for event in events] == ["log", "state", "eof"] and events[0].frame.data == "AP8=", events
+    assert [event.type for event in cat.stream_logs(cursor=events[0].cursor)] == ["state", "eof"]
+    assert cat.get().exit_code == 0
+
+    flood = sandbox.process.start("head -c 9000000 /dev/zero")
+    flood.wait()
+    assert next(iter(flood.stream_logs())).type == "warning"
+    sleeper = sandbox.process.start("sleep 600")
+    sleeper.kill()
+    assert sleeper.wait().signal == "SIGTERM"
+
+    shell = sandbox.pty.start("read -r _; stty size", terminal=v2.TerminalSize(cols=80, rows=24))
+    shell.resize(100, 30)
+    shell.write_stdin("\n")
+    assert "30 100" in "".join(event.frame.data for event in shell.stream_logs() if event.type == "log")
+
+
+def ports(sandbox):
+    sandbox.process.start("echo hello >index.html; python3 -m http.server 8000")
+    private, link = sandbox.ports.expose(8000, public=False), sandbox.ports.signed_preview_link(8000)
+    while (answer := fetch(link.url))[0] == 502:
+        time.sleep(0.05)
+    assert answer == (200, b"hello\n") and fetch(private.url)[0] == 401
+
+
+def lifetime(daytona, sandbox):
+    sandbox.update_lifecycle_policy(timeout_seconds=60)
+    control("clock", {"advance": "61s"})
+    assert daytona.get(sandbox.id).state == "paused"
+    for change in [sandbox.resume, sandbox.pause, sandbox.resume, sandbox.stop, sandbox.start]:
+        change()
+    assert daytona.get(sandbox.id).exec("cat index.html").stdout == "hello\n"
+
+
+MODELS = {
+    "POST /sandboxes": "api.create_sandbox_request",
+    "POST /sandboxes/gpu": "api.create_gpu_sandbox_request",
+    "POST /images": "api.create_image_request",
+    "POST /sandboxes/[^/]+/images": "api.create_sandbox_image_request",
+    "POST /sandboxes/[^/]+/access-token": "api.mint_sandbox_access_token_request",
+    "PATCH /sandboxes/[^/]+/lifecycle-policy": "api.update_sandbox_lifecycle_policy_request",
+    "PUT /sandboxes/[^/]+/ports/\\d+": "api.set_sandbox_port_request",
+    "POST .*/signed-preview-urls": "api.create_sandbox_signed_preview_url_request",
+    "POST /toolbox/[^/]+/processes": "toolbox.create_process_request",
+    "POST /toolbox/.*/stdin": "toolbox.stdin_request",
+    "POST /toolbox/.*/resize": "toolbox.resize_request",
+}
+QUERIES = {"logs": "toolbox.logs_query", "processes": "toolbox.list_query", "upload": "toolbox.upload_query"}
+
+
+def model(name):
+    package, name = name.split(".")
+    module = importlib.import_module(f"daytona.v2._gen.{package}.models.{name}")
+    return getattr(module, name.title().replace("_", ""))
+
+
+def check_model(value, sent):
+    """Pydantic has checked the types. This looks for what the model does not know, or did not keep."""
+    value = getattr(value, "actual_instance", value)
+    if hasattr(value, "model_fields_set"):
+        fields = {field.alias or name: name for name, field in type(value).model_fields.items()}
+        for key, member in sent.items():
+            check_model(getattr(value, fields[key]), member)
+    else:
+        assert getattr(value, "value", value) == sent, (value, sent)
+
+
+def validate():
+    key = "Bearer " + os.environ["DAYTONA_API_KEY"]
+    for request in requests():
+        route, is_toolbox = f"{request['method']} {request['path']}", request["path"].startswith("/toolbox/")
+        assert (request["headers"]["authorization"] == key) != is_toolbox, route
+        if is_toolbox and request["query"]:
+            assert set(request["query"]) <= set(model(QUERIES[route.rsplit("/")[-1]]).model_fields), request["query"]
+        elif request["body"]:
+            [name] = [name for pattern, name in MODELS.items() if re.fullmatch(pattern, route)]
+            check_model(model(name).from_json(request["body"]), json.loads(request["body"]))
+    for wrong in [{"unknown": 1}, {"stdin": "ajar"}, {"argv": "sh"}]:
+        process = model("toolbox.create_process_request")
+        raises(Exception, lambda: check_model(process.from_dict(wrong), wrong))  # noqa: B023
