@@ -55,7 +55,7 @@ def processes(sandbox):
     assert (result.stdout, result.stderr, result.exit_code) == ("1 2 root\n", "oops\n", 3), result
 
     cat = sandbox.process.start(argv=["cat"], stdin="open", name="cat")
-    assert [process.id for process in sandbox.process.list(name="cat")] == [cat.id]
+    assert [process.id for process in sandbox.process.list(name="cat").items] == [cat.id]
     cat.write_stdin(b"\x00\xff")
     cat.close_stdin()
     events = list(cat.stream_logs(encoding="base64"))
@@ -67,8 +67,8 @@ def processes(sandbox):
     flood.wait()
     assert next(iter(flood.stream_logs())).type == "warning"
     sleeper = sandbox.process.start("sleep 600")
-    sleeper.kill()
-    assert sleeper.wait().signal == "SIGTERM"
+    sleeper.kill(signal="TERM")
+    assert sleeper.wait().signal == "TERM"
 
     shell = sandbox.pty.start("read -r _; stty size", terminal=v2.TerminalSize(cols=80, rows=24))
     shell.resize(100, 30)

@@ -14,6 +14,7 @@ checks![
     a_split_character_and_all_bytes_are_unchanged,
     stream_and_exec_agree,
     both_streams_carry_megabytes_in_order,
+    trickles_and_floods_in_turn_arrive_whole,
     a_slow_reader_loses_nothing,
     an_unread_stream_holds_back_its_command_and_no_other,
     the_parts_work_from_separate_tasks,
@@ -78,6 +79,16 @@ async fn both_streams_carry_megabytes_in_order(cx: Cx) -> Outcome {
         output.stdout.len(),
         output.stderr.len()
     );
+    Ok(())
+}
+
+/// This is more than some transports keep of a command's output, in pieces of every size.
+async fn trickles_and_floods_in_turn_arrive_whole(cx: Cx) -> Outcome {
+    let round =
+        "n=0; while [ $((n += 1)) -le 40 ]; do head -c $((n * 1000)) /dev/zero; done; head -c 3000000 /dev/zero";
+    let script = format!("rounds() {{ for _ in 1 2 3; do {round}; done; }}; rounds >&2 & rounds; wait");
+    let output = cx.shared().await?.stream(&Command::shell(script)).await?.wait_with_output(0).await?;
+    ensure_eq!((output.stdout_dropped, output.stderr_dropped, output.status.code()), (11_460_000, 11_460_000, 0));
     Ok(())
 }
 

@@ -26,7 +26,9 @@ impl Queue {
     {
         if self.line.try_lock().is_ok() {
             match launch().await {
-                Err(error) if is_full(&error) => {}
+                Err(error) if is_full(&error) => {
+                    spec.report(Progress::Warning(format!("waiting for room in the account: {}", error.message())));
+                }
                 result => return result,
             }
         }
@@ -36,9 +38,7 @@ impl Queue {
         loop {
             let freed = self.freed.notified();
             match launch().await {
-                Err(error) if is_full(&error) => {
-                    spec.report(Progress::Step(format!("waiting for room in the account: {}", error.message())));
-                }
+                Err(error) if is_full(&error) => {}
                 result => return result,
             }
             let was_freed = spec.get_cancel().unless(async { Ok(tokio::time::timeout(pause, freed).await.is_ok()) });

@@ -5,12 +5,15 @@
 sf_flow=$1 sf_window=$2
 mkdir -p "$1" && mkfifo "$1/1" "$1/2" "$1/1.read" "$1/2.read" || exit
 
-# Unlike `head`, `dd` passes each read on at once. Its seventh word is the number of bytes.
+# Unlike `head`, `dd` passes each read on at once. After any warning it says
+# `1+2 records in 1+2 records out N bytes`.
 sf_meter() {
   sf_sent=0 sf_read=0
-  # shellcheck disable=SC2046
-  while set -- $(LC_ALL=C dd bs=32768 count=32 2>&1 >&3); [ "$2 $3" = "records in" ] && [ "$1" != 0+0 ]; do
-    case $7 in '' | *[!0-9]*) ;; *) sf_sent=$((sf_sent + $7)) ;; esac
+  while sf_said=$(LC_ALL=C dd bs=32768 count=32 2>&1 >&3); do
+    # shellcheck disable=SC2086
+    set -- ${sf_said#*records in}
+    [ "$2" = records ] && [ "$1" != 0+0 ] || break
+    case $4 in '' | *[!0-9]*) ;; *) sf_sent=$((sf_sent + $4)) ;; esac
     while [ "$((sf_sent - sf_read))" -gt "$sf_window" ]; do read -r sf_read <&4 || exit; done
   done
 }

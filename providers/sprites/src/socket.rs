@@ -17,7 +17,6 @@ use tokio_tungstenite::WebSocketStream;
 use tokio_tungstenite::tungstenite::handshake::client::generate_key;
 use tokio_tungstenite::tungstenite::protocol::{Role, WebSocketConfig};
 use tokio_tungstenite::tungstenite::{self, Message};
-use tokio_util::task::AbortOnDropHandle;
 
 use crate::machine::Sprite;
 
@@ -25,7 +24,7 @@ pub(crate) const PIECE: usize = 32 * 1024;
 const MAX_MESSAGE: usize = 10 * 1024 * 1024;
 const PING_EVERY: Duration = Duration::from_secs(5);
 /// Pongs count as life, so a quiet command is never taken for a dead one.
-const SILENCE: Duration = Duration::from_secs(20);
+const MAX_UNANSWERED: u32 = 3;
 /// Ends the shell of a client that has died, which would keep the sprite awake. Jobs have left its session.
 const RUN_AFTER_DISCONNECT: &str = "30s";
 const GOODBYE_TIME: Duration = Duration::from_secs(2);
@@ -68,8 +67,7 @@ pub(crate) struct Output {
     messages: SplitStream<Socket>,
     input: Input,
     confirmed: u64,
-    has_exited: bool,
-    _pings: AbortOnDropHandle<()>,
+    is_over: bool,
 }
 
 /// Starts `argv`, which must do nothing before it has input: the request may be repeated, and
@@ -87,8 +85,7 @@ pub(crate) async fn exec(sprite: &Sprite, argv: &[&str], terminal: Option<Termin
         Err(failure) => return Err(sprite.diagnose(failure).await),
     };
     let input = Input(Arc::new(Sender { sink: sink.into(), is_terminal: terminal.is_some(), sent: 0.into() }));
-    let _pings = AbortOnDropHandle::new(tokio::spawn(input.clone().ping()));
-    Ok((input.clone(), Output { sprite: sprite.clone(), messages, input, confirmed: 0, has_exited: false, _pings }))
+    Ok((input.clone(), Output { sprite: sprite.clone(), messages, input, confirmed: 0, is_over: false }))
 }
 
 impl Input {
@@ -101,10 +98,11 @@ impl Input {
         self.0.sent.load(Ordering::SeqCst)
     }
 
+    /// It gives way to input that is being sent.
     async fn ping(self) {
-        tokio::time::sleep(PING_EVERY).await;
-        while self.send(Message::Ping(self.sent().to_be_bytes().to_vec().into())).await {
-            tokio::time::sleep(PING_EVERY).await;
+        if let Ok(mut sink) = self.0.sink.try_lock() {
+            let ping = sink.send(Message::Ping(self.sent().to_be_bytes().to_vec().into()));
+            tokio::time::timeout(PING_EVERY, ping).await.ok();
         }
     }
 }
@@ -151,49 +149,52 @@ impl Resize for Input {
 }
 
 impl Output {
-    /// The next frame. A close with no exit is an error, since the outcome is unknown.
+    /// The next frame. After a close with no exit there is none, and the outcome is unknown.
     pub(crate) async fn next(&mut self) -> Result<Option<Frame>> {
-        if self.has_exited {
+        if self.is_over {
             return Ok(None);
         }
         match self.frame().await {
             Ok(frame) => {
-                self.has_exited = matches!(frame, Frame::Exit(_));
-                Ok(Some(frame))
+                self.is_over = matches!(frame, None | Some(Frame::Exit(_)));
+                Ok(frame)
             }
             Err(error) => Err(self.sprite.diagnose(error.into()).await),
         }
     }
 
-    async fn frame(&mut self) -> Result<Frame> {
-        let closed =
-            || Error::new(ErrorKind::Transport, "the sprite closed the connection before the command's exit status");
+    /// It pings only while it waits: a ping to a server that has finished could cost the output that is still on its way.
+    async fn frame(&mut self) -> Result<Option<Frame>> {
+        let mut unanswered = 0;
         loop {
-            let Ok(message) = tokio::time::timeout(SILENCE, self.messages.next()).await else {
+            let Ok(message) = tokio::time::timeout(PING_EVERY, self.messages.next()).await else {
                 // Pings wait behind input that the command has not read.
-                if self.input.sent() > self.confirmed.max(PIECE as u64) {
-                    continue;
+                unanswered += u32::from(self.input.sent() <= self.confirmed.max(PIECE as u64));
+                if unanswered > MAX_UNANSWERED {
+                    return Err(Error::new(ErrorKind::Transport, "the sprite has stopped answering"));
                 }
-                return Err(Error::new(ErrorKind::Transport, format!("the sprite has not answered for {SILENCE:?}")));
+                tokio::spawn(self.input.clone().ping());
+                continue;
             };
-            match message.ok_or_else(closed)?.map_err(broken)? {
-                Message::Binary(bytes) if self.input.0.is_terminal => return Ok(Frame::Stdout(bytes)),
+            unanswered = 0;
+            match message.unwrap_or(Ok(Message::Close(None))).map_err(broken)? {
+                Message::Binary(bytes) if self.input.0.is_terminal => return Ok(Some(Frame::Stdout(bytes))),
                 Message::Binary(bytes) => match bytes[..] {
-                    [STDOUT, ..] => return Ok(Frame::Stdout(bytes.slice(1..))),
-                    [STDERR, ..] => return Ok(Frame::Stderr(bytes.slice(1..))),
-                    [EXIT, code, ..] => return Ok(Frame::Exit(code.into())),
+                    [STDOUT, ..] => return Ok(Some(Frame::Stdout(bytes.slice(1..)))),
+                    [STDERR, ..] => return Ok(Some(Frame::Stderr(bytes.slice(1..)))),
+                    [EXIT, code, ..] => return Ok(Some(Frame::Exit(code.into()))),
                     _ => {}
                 },
                 Message::Text(text) => {
                     let news: Value = serde_json::from_str(&text).unwrap_or_default();
                     if let Some(code) = news["exit_code"].as_i64().filter(|_| news["type"] == "exit") {
-                        return Ok(Frame::Exit(u8::try_from(code).map_or(137, Into::into)));
+                        return Ok(Some(Frame::Exit(u8::try_from(code).map_or(137, Into::into))));
                     }
                 }
                 Message::Pong(count) => {
                     self.confirmed = count[..].try_into().map_or(self.confirmed, u64::from_be_bytes)
                 }
-                Message::Close(_) => return Err(closed()),
+                Message::Close(_) => return Ok(None),
                 _ => {}
             }
         }

@@ -102,7 +102,7 @@ pub(crate) async fn a_full_account_makes_tasks_queue(facts: Facts) {
 pub(crate) async fn a_create_that_waits_for_room_can_be_cancelled(facts: Facts) {
     let (rig, cancel) = (rig!(facts.vendor, |options| options.max_sandboxes = 0), Cancel::new());
     let spec = rig.spec().cancel_with(cancel.clone()).on_progress(move |news| {
-        if matches!(news, Progress::Step(text) if text.starts_with("waiting for room in the account: ")) {
+        if matches!(news, Progress::Step(text) if text.starts_with("waiting for room")) {
             cancel.cancel();
         }
     });

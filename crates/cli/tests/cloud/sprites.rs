@@ -37,7 +37,7 @@ async fn the_sdk_drives_every_call_of_ours_that_it_offers() {
     let workspace = use_everything(&ours, "allow = ['defaults', 'a.invalid']").await;
     ours.cloud.inject("/checkpoint$", Fault::LostReply);
     workspace.checkpoints().unwrap().create().await.unwrap();
-    Ran::from(ours.project.command("curl").arg(workspace.ports().unwrap().endpoint(1).await.unwrap().url));
+    Ran::from(ours.project.command("curl").arg(workspace.ports().unwrap().endpoint(1).await.unwrap().url)).exits(56);
     workspace.destroy().await.unwrap();
     sdk.vouch_for(&ours.cloud, &[&theirs.cloud], 11, &["GET /v1/sprites/*/proxy"]);
 }

@@ -57,7 +57,10 @@ async fn save(found: &Found, workspaces: Option<&Workspaces>) -> Result<Saved> {
         Err(error) if error.kind() == ErrorKind::NotFound => {
             // If it is listed all the same, its create was cut short, so it holds no work.
             let is_listed = found.provider.list().await?.iter().any(|info| info.id == found.id);
-            let elsewhere = format!("`{}` does not have it: has its daemon or host changed?", found.provider_name);
+            let elsewhere = format!(
+                "`{}` does not have it: did it expire, or has its daemon, host or account changed?",
+                found.provider_name
+            );
             return is_listed.then(Saved::default).ok_or_else(|| Error::other(elsewhere));
         }
         attached => attached?,
