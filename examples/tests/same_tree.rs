@@ -6,7 +6,8 @@ use sandfan::{AnyProvider, Command, Config, Provider, Repo, Source, Spec, Worksp
 use sandfan_emulators::Vendor;
 use sandfan_testkit::{BUSYBOX_IMAGE, GNU_IMAGE, Project, Sshd, cloud_table, emulate, has_docker};
 
-const CLOUDS: &[(&str, Vendor)] = &[("e2b", Vendor::E2b), ("daytona", Vendor::Daytona), ("sprites", Vendor::Sprites)];
+const CLOUDS: &[(&str, Vendor)] =
+    &[("e2b", Vendor::E2b), ("daytona", Vendor::Daytona), ("sprites", Vendor::Sprites), ("modal", Vendor::Modal)];
 
 /// Words for `printf`, which gives them their odd bytes.
 const NAMES: &[&str] = &[

@@ -29,10 +29,11 @@ def relay(listener, path):
             threading.Thread(target=copy, args=ends, daemon=True).start()
 
 
-def control(route, body=None):
+def control(route, body=None, method=None):
     """Calls one of the emulator's own routes."""
     data = None if body is None else json.dumps(body).encode()
-    return json.loads(urllib.request.urlopen(f"{sys.argv[2]}/_emulator/{route}", data).read() or "null")
+    request = urllib.request.Request(f"{sys.argv[2]}/_emulator/{route}", data, method=method)
+    return json.loads(urllib.request.urlopen(request).read() or "null")
 
 
 def requests():

@@ -31,8 +31,9 @@ def tour():
 
     saved = sandbox.capture_image(name="sandfan-snapshot-1")
     assert "sandfan-snapshot-1" in [image.name for image in daytona.images.iter(limit=1)]
+    daytona.images.get(saved.id, wait="ready")
     gpu = daytona.create_gpu(saved.id, gpu_type="h100", gpu_count=2, labels={"run": "r1"})
-    assert gpu.exec("ls /tmp").stdout == "new folder\n" and gpu.gpu_count == 2
+    assert gpu.exec("ls /tmp").stdout == "new folder\n" and daytona.get(gpu.id).gpu_count == 2
     daytona.images.delete(saved.id)
     control("clock", {"advance": "3s"})
     assert {found.id for found in daytona.search_iter(labels={"run": "r1"}, limit=1)} == {sandbox.id, gpu.id}

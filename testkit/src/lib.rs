@@ -3,6 +3,7 @@
 
 mod cloud;
 mod docker;
+mod login;
 mod project;
 mod sdk;
 mod server;
@@ -11,6 +12,7 @@ mod tools;
 
 pub use cloud::{cloud_table, emulate};
 pub use docker::{BUSYBOX_IMAGE, GNU_IMAGE, Registry, docker, has_docker};
+pub use login::check_ssh_login;
 pub use project::{Project, Ran, wait_until};
 pub use sdk::Sdk;
 pub use sshd::{Relay, Sshd};

@@ -22,6 +22,7 @@ mod emulator;
 mod face;
 mod faults;
 mod machine;
+mod modal;
 mod options;
 mod proxy;
 mod server;

@@ -41,19 +41,17 @@ pub(crate) struct Machine {
 }
 
 /// Namespaces that see the host's programs, and nothing else of it.
-fn bubblewrap() -> Command {
+fn bubblewrap(becomes_others: bool) -> Command {
     let mut command = Command::new("bwrap");
     command.env_clear().env("PATH", std::env::var_os("PATH").unwrap_or(PATH.into()));
-    command.args([
-        "--unshare-all",
-        "--unshare-user",
-        "--as-pid-1",
-        "--new-session",
-        "--cap-drop",
-        "ALL",
-        "--chdir",
-        "/",
-    ]);
+    command.args(["--unshare-pid", "--unshare-net", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try"]);
+    command.args(["--as-pid-1", "--new-session", "--cap-drop", "ALL", "--chdir", "/"]);
+    if becomes_others && rustix::process::geteuid().is_root() {
+        // An SSH server that runs as root has to become another user, and a user namespace has only one.
+        ["CAP_SETUID", "CAP_SETGID", "CAP_SYS_CHROOT"].iter().for_each(|name| _ = command.args(["--cap-add", name]));
+    } else {
+        command.arg("--unshare-user");
+    }
     command.args(["--ro-bind", "/usr", "/usr", "--proc", "/proc", "--dev", "/dev"]);
     for folder in ["/bin", "/sbin", "/lib", "/lib64"].map(Path::new) {
         match folder.read_link() {
@@ -65,7 +63,7 @@ fn bubblewrap() -> Command {
 }
 
 pub(crate) fn check_support() -> io::Result<()> {
-    let why = match bubblewrap().args([PYTHON, "-IS", "-c", ""]).stdin(Stdio::null()).output() {
+    let why = match bubblewrap(false).args([PYTHON, "-IS", "-c", ""]).stdin(Stdio::null()).output() {
         Ok(output) if output.status.success() => return Ok(()),
         Ok(output) => String::from_utf8_lossy(&output.stderr).trim().to_owned(),
         Err(error) => format!("cannot run bwrap: {error}"),
@@ -76,12 +74,15 @@ pub(crate) fn check_support() -> io::Result<()> {
 
 impl Machine {
     /// Starts a machine. With `memory`, its largest process is killed whenever all use more bytes than that.
+    /// On Modal, all are.
     pub(crate) async fn boot(world: &World, disk: Arc<Disk>, memory: Option<u64>) -> io::Result<Self> {
         let (link, far_end) = Link::pair()?;
         let bubblewrap = {
-            let mut command = bubblewrap();
+            let mut command = bubblewrap(disk.user.id == 0 && world.options.vendor == crate::Vendor::Modal);
             disk.mount(&mut command);
-            command.args([PYTHON, "-IS", "-c", include_str!("machine/guest.py"), &memory.unwrap_or(0).to_string()]);
+            let limit = memory.unwrap_or(0).to_string();
+            let victim = if world.options.vendor == crate::Vendor::Modal { "all" } else { "largest" };
+            command.args([PYTHON, "-IS", "-c", include_str!("machine/guest.py"), &limit, victim]);
             std::os::unix::process::CommandExt::process_group(&mut command, 0);
             Mutex::new(command.stdin(far_end).stdout(Stdio::null()).spawn()?)
         };

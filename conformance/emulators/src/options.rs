@@ -6,7 +6,7 @@ use clap::{Parser, ValueEnum};
 
 use crate::face::Face;
 use crate::world::World;
-use crate::{daytona, e2b, sprites};
+use crate::{daytona, e2b, modal, sprites};
 
 /// Whose service is emulated.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -18,6 +18,8 @@ pub enum Vendor {
     Daytona,
     /// Fly.io Sprites.
     Sprites,
+    /// Modal, with its V1 sandboxes.
+    Modal,
 }
 
 impl Vendor {
@@ -27,6 +29,7 @@ impl Vendor {
             Self::E2b => e2b::QUIRKS,
             Self::Daytona => daytona::QUIRKS,
             Self::Sprites => sprites::QUIRKS,
+            Self::Modal => modal::QUIRKS,
         }
     }
 
@@ -35,6 +38,7 @@ impl Vendor {
             Self::E2b => Arc::new(e2b::E2b::new(world)),
             Self::Daytona => Arc::new(daytona::Daytona::new(world)),
             Self::Sprites => Arc::new(sprites::Sprites::new(world)),
+            Self::Modal => Arc::new(modal::Modal::new(world)),
         }
     }
 }

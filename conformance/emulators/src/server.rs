@@ -11,7 +11,8 @@ use http_body_util::{BodyExt, BodyStream, StreamBody};
 use hyper::Request;
 use hyper::body::Incoming;
 use hyper::service::service_fn;
-use hyper_util::rt::TokioIo;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::server::conn::auto::Builder;
 use jiff::fmt::rfc2822::DateTimePrinter;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, UnixListener};
@@ -62,10 +63,17 @@ impl Server {
         self.world.traffic.locked().connections += 1;
         let stream = TokioIo::new(Counted { stream, world: self.world.clone() });
         let service = service_fn(|request| self.clone().exchange(request));
-        hyper::server::conn::http1::Builder::new().serve_connection(stream, service).with_upgrades().await.ok();
+        let mut builder = Builder::new(TokioExecutor::new());
+        // The fewest that the standard recommends.
+        builder
+            .http2()
+            .max_concurrent_streams(100)
+            .max_local_error_reset_streams(None)
+            .max_pending_accept_reset_streams(10_000);
+        builder.serve_connection_with_upgrades(stream, service).await.ok();
     }
 
-    /// An error closes the connection with no reply.
+    /// An error closes the connection, or resets the HTTP/2 stream, with no reply.
     async fn exchange(self, request: Request<Incoming>) -> io::Result<Reply> {
         let route = format!("{} {}$", request.method(), request.uri().path());
         let mut call = Call::from(request);

@@ -98,7 +98,7 @@ async fn gpu(cx: Cx) -> Outcome {
     };
     let count = request.count.to_string();
     let workspace = create_with(&cx, Capability::Gpu, cx.standard_spec().await?.gpu(request)).await?;
-    ensure_eq!(sh(&workspace, "nvidia-smi -L | grep -c ^GPU").await?, count);
+    ensure_eq!(sh(&workspace, r#"nvidia-smi --query-gpu=name --format=csv,noheader ${CUDA_VISIBLE_DEVICES:+-i "$CUDA_VISIBLE_DEVICES"} | grep -c ."#).await?, count);
     Ok(())
 }
 
@@ -112,8 +112,13 @@ async fn limits(cx: Cx) -> Outcome {
         false => create_with(&cx, Capability::Limits, spec).await?,
     };
     let greedy = Command::new("dd").args(["if=/dev/zero", "of=/dev/null", "bs=768M", "count=1"]);
-    ensure_eq!(workspace.exec(&greedy).await?.status.cause(), ExitCause::OutOfMemory);
-    ensure_eq!(workspace.exec(&Command::shell("kill -KILL $$")).await?.status.cause(), ExitCause::Exited);
+    let killed = async || Ok::<_, Stop>(workspace.exec(&Command::shell("kill -KILL $$")).await?.status.cause());
+    ensure_eq!(killed().await?, ExitCause::Exited);
+    match workspace.exec(&greedy).await {
+        // Some vendors end the whole sandbox.
+        Err(error) if error.kind() == ErrorKind::WorkspaceLost && error.message().contains("memory") => {}
+        output => ensure_eq!((output?.status.cause(), killed().await?), (ExitCause::OutOfMemory, ExitCause::Exited)),
+    }
     Ok(())
 }
 

@@ -136,6 +136,9 @@ pub(crate) enum Ws {
         #[arg(value_parser = clap::value_parser!(u16).range(1..))]
         port: u16,
     },
+    /// Print an SSH config with which ssh, scp and editors reach a workspace.
+    #[command(after_help = "Example:\n  sandfan ws ssh-config try >try.ssh\n  ssh -F try.ssh sandfan-try")]
+    SshConfig(Target),
     /// Save a workspace's disk as a checkpoint, and print its name.
     Checkpoint(Target),
     /// Put a workspace's disk back as it was at a checkpoint. Its processes end.
@@ -212,6 +215,9 @@ pub(crate) struct Exec {
     /// The working directory, from the root of the work tree.
     #[arg(long)]
     pub(crate) cwd: Option<PathBuf>,
+    /// A variable of yours to pass on. May be repeated.
+    #[arg(long, value_name = "NAME")]
+    pub(crate) env: Vec<String>,
     /// The program and its arguments, after `--`.
     #[arg(required = true, trailing_var_arg = true)]
     pub(crate) argv: Vec<OsString>,

@@ -7,6 +7,7 @@
 
 mod calls;
 mod fleet;
+mod flow;
 mod pages;
 mod queue;
 mod sandbox;
@@ -18,6 +19,7 @@ mod vendor;
 
 pub use calls::{RemoteInput, channel_of_calls};
 pub use fleet::Fleet;
+pub use flow::{Relay, read_ahead};
 pub use pages::all_pages;
 pub use sandbox::Sandbox;
 pub use shared::{Once, Renewed};

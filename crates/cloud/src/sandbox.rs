@@ -1,8 +1,6 @@
 use std::fmt;
 
-use sandfan_core::{
-    Capability, Diff, DiffOptions, Endpoint, ErrorKind, Ports, Result, Snapshot, WorkspaceId, async_trait,
-};
+use sandfan_core::{Capability, Diff, DiffOptions, Endpoint, Ports, Result, Snapshot, WorkspaceId, async_trait};
 use sandfan_process::{Launcher, Script, Shell};
 
 use crate::{Fleet, Machine, Vendor};
@@ -63,7 +61,7 @@ impl<V: Vendor> Sandbox<V> {
             r#"[ ! -e "$sf_state/ready" ] || { read -r mark <"$sf_state/ready"; [ "$mark" != "$id" ] || echo; }"#;
         match self.launcher.run(&self.about_mark(look)).await {
             Ok(answer) if !answer.is_empty() => Ok(true),
-            Err(error) if error.kind() != ErrorKind::WorkspaceLost => {
+            Err(error) if !error.kind().is_gone() => {
                 self.machine.has_stored_work().await.unwrap_or(false).then_some(true).ok_or(error)
             }
             _ => self.machine.has_stored_work().await,

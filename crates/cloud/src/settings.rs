@@ -1,5 +1,6 @@
 //! Reading and checking the settings that cloud providers have in common.
 
+use std::net::Ipv4Addr;
 use std::path::{Component, Path};
 use std::time::{Duration, SystemTime};
 
@@ -10,6 +11,29 @@ use serde::{Deserialize, Deserializer};
 pub const DEFAULT_IMAGE: &str = "buildpack-deps:bookworm-scm";
 /// What the names of our snapshots start with.
 pub const SNAPSHOT_PREFIX: &str = "sandfan-snapshot-";
+
+/// What to do about a lifetime that is too long.
+pub const SHORTEN: &str = "shorten the `lifetime`, or the task's `timeout`, which counts once for each of its steps";
+
+/// The entries of the key `allow`, by kind.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct AllowList {
+    /// CIDR blocks. An IPv4 address is a block of one.
+    pub blocks: Vec<String>,
+    /// Domains.
+    pub domains: Vec<String>,
+}
+
+impl AllowList {
+    /// Sorts the entries.
+    pub fn new(entries: &[String]) -> Self {
+        let as_block =
+            |entry: &String| entry.parse::<Ipv4Addr>().map_or(entry.clone(), |address| format!("{address}/32"));
+        let (blocks, domains) = entries.iter().map(as_block).partition(|entry| entry.contains('/'));
+        Self { blocks, domains }
+    }
+}
 
 /// What becomes of a sandbox whose time is up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]

@@ -2,7 +2,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{ObjectId, Payload};
+use crate::{Error, ObjectId, Payload, Result};
 
 /// Everything that changed in a workspace since it was created.
 ///
@@ -125,6 +125,9 @@ pub enum LeftBehindReason {
     /// (`heads/NAME`), a stash (`stash/ID`) or what an unfinished rebase started from
     /// (`rebase/orig-head`). The rescue is a patch for the base.
     OffHead,
+    /// A file that [`DiffOptions::artifacts`] names. The rescue is the file. If the base has it too,
+    /// its change is in the commit all the same.
+    Artifact,
 }
 
 /// Options for [`fetch_diff_with`](crate::Workspace::fetch_diff_with).
@@ -144,6 +147,9 @@ pub struct DiffOptions {
     /// Whether the changes so far are by-products, as of installing dependencies. This diff and
     /// all later ones leave out each such file for as long as it is not changed again.
     pub set_aside: bool,
+    /// Globs, from the root of the work tree, of files to [leave behind](LeftBehind), ignored or not.
+    /// `*` stays within a folder and `**` does not, and a folder's name stands for all that is in it.
+    pub artifacts: Vec<String>,
 }
 
 impl Default for DiffOptions {
@@ -154,6 +160,7 @@ impl Default for DiffOptions {
             max_transfer: 4 * 1024 * 1024 * 1024,
             patch: true,
             set_aside: false,
+            artifacts: Vec::new(),
         }
     }
 }
@@ -181,6 +188,22 @@ impl DiffOptions {
     pub fn without_patch(mut self) -> Self {
         self.patch = false;
         self
+    }
+
+    /// Adds to [`artifacts`](Self#structfield.artifacts).
+    pub fn artifacts(mut self, globs: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.artifacts.extend(globs.into_iter().map(Into::into));
+        self
+    }
+
+    /// Refuses a glob that cannot name a file in the work tree.
+    pub fn validate(&self) -> Result<()> {
+        let is_outside = |glob: &&String| {
+            glob.is_empty() || glob.starts_with('/') || glob.contains('\0') || glob.split('/').any(|part| part == "..")
+        };
+        self.artifacts.iter().find(is_outside).map_or(Ok(()), |glob| {
+            Err(Error::invalid(format!("{glob:?} is not inside the work tree: write a glob such as \"out/*.json\"")))
+        })
     }
 
     /// Turns on [`set_aside`](Self#structfield.set_aside).

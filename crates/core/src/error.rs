@@ -20,6 +20,8 @@ pub enum ErrorKind {
     ProgramNotFound,
     /// The workspace behind a handle is gone: destroyed, expired or dropped by its provider.
     WorkspaceLost,
+    /// The provider took the workspace's machine back, and it is gone. A new one may fare better.
+    Preempted,
     /// Too many requests.
     RateLimited,
     /// The account has no room for another workspace.
@@ -45,6 +47,13 @@ pub enum ErrorKind {
     Other,
 }
 
+impl ErrorKind {
+    /// Whether it says that the workspace no longer exists.
+    pub fn is_gone(self) -> bool {
+        matches!(self, Self::WorkspaceLost | Self::Preempted)
+    }
+}
+
 /// The one error type. A command that exits non-zero is a result, not an error.
 ///
 /// `{}` prints the provider, the operation and the message; `{:#}` adds the chain of sources.
@@ -63,10 +72,10 @@ struct Details {
 }
 
 impl Error {
-    /// Makes an error. Rate limits, quotas, timeouts and transport errors start out retryable.
+    /// Makes an error. Rate limits, quotas, pre-emptions, timeouts and transport errors start out retryable.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        use ErrorKind::{Quota, RateLimited, Timeout, Transport};
-        let retryable = matches!(kind, RateLimited | Quota | Timeout | Transport);
+        use ErrorKind::{Preempted, Quota, RateLimited, Timeout, Transport};
+        let retryable = matches!(kind, RateLimited | Preempted | Quota | Timeout | Transport);
         Self(Box::new(Details { kind, message: message.into(), retryable, origin: None, source: None }))
     }
 

@@ -73,7 +73,9 @@ impl FromStr for Gpu {
             None => (Some(text), "1"),
         };
         match count.parse() {
-            Ok(count) if model.is_none_or(Labels::is_valid) => Ok(Self { model: model.map(Into::into), count }),
+            Ok(count) if model.is_none_or(|model| Labels::is_valid(model.trim_end_matches(['!', '+']))) => {
+                Ok(Self { model: model.map(Into::into), count })
+            }
             _ => Err(Error::invalid(format!(
                 "{text:?} is not a GPU request: write a type (\"A100\"), a type and count (\"H100:2\") or a count"
             ))),

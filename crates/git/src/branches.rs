@@ -57,6 +57,13 @@ impl Repo {
         self.git("update-ref").args([&format!("refs/sandfan/{name}"), commit.as_str()]).run().await.map(drop)
     }
 
+    /// What a [`pin`](Self::pin) keeps, if there is one.
+    pub async fn pinned(&self, name: &str) -> Result<Option<ObjectId>> {
+        check_name(name)?;
+        let found = self.git("rev-parse -q --verify").arg(format!("refs/sandfan/{name}")).optional().await?;
+        found.map(|id| parse_object(&id)).transpose()
+    }
+
     /// Undoes [`pin`](Self::pin). It is not an error if there is no such pin.
     pub async fn unpin(&self, name: &str) -> Result<()> {
         check_name(name)?;

@@ -16,11 +16,14 @@ mod listing;
 mod parcel;
 mod repo;
 mod settings;
+mod sync;
 mod work_out;
 mod worktrees;
 
 pub use code_in::{Code, CodeIn, History};
 pub use include::without_included_files;
 pub use repo::Repo;
+pub use sandfan_process::quote;
 pub use settings::FALLBACK_IDENTITY;
+pub use sync::Synced;
 pub use work_out::fetch_diff;

@@ -1,4 +1,4 @@
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use bytes::Bytes;
 use futures::TryStreamExt;
@@ -14,9 +14,11 @@ const MAX_LISTING: u64 = 256 * 1024 * 1024;
 /// [`Workspace::fetch_diff_with`](sandfan_core::Workspace::fetch_diff_with), for a workspace whose
 /// code came from [`Code::install`](crate::Code::install).
 pub async fn fetch_diff(launcher: &Launcher, options: &DiffOptions) -> Result<Diff> {
+    options.validate().map_err(launcher.blame("fetch_diff"))?;
     let max_size = options.max_file_size.map(|bytes| bytes.min(i64::MAX as u64 / 2).to_string());
     let script = capture_script(&options.message, include_str!("sh/work_out.sh"))
         .var("sf_max_size", max_size.unwrap_or_default())
+        .list("sf_artifacts", options.artifacts.iter().map(|glob| format!(":(glob){glob}")))
         .flag("sf_want_patch", options.patch)
         .flag("sf_set_aside", options.set_aside)
         .repeatable();
@@ -52,7 +54,7 @@ async fn listing(part: &Payload) -> Result<Bytes> {
 }
 
 async fn assemble(launcher: &Launcher, parts: Vec<Payload>) -> Result<Diff> {
-    let [ids, large, rescued, files, patch, pack, touched, included, lfs_objects @ ..] = &parts[..] else {
+    let [ids, large, artifacts, rescued, files, patch, pack, touched, included, lfs_objects @ ..] = &parts[..] else {
         return Err(corrupt("an incomplete diff"));
     };
     let ids: Result<Vec<ObjectId>> =
@@ -70,9 +72,13 @@ async fn assemble(launcher: &Launcher, parts: Vec<Payload>) -> Result<Diff> {
     diff.committed_secrets = secrets.into_iter().map(safe_path).collect::<Result<_>>()?;
 
     let layout = launcher.layout();
-    for path in records(&listing(large).await?).collect::<BTreeSet<_>>() {
+    let (large, artifacts) = (listing(large).await?, listing(artifacts).await?);
+    let large = records(&large).map(|path| (path, LeftBehindReason::TooLarge));
+    for (path, reason) in
+        BTreeMap::from_iter(large.chain(records(&artifacts).map(|path| (path, LeftBehindReason::Artifact))))
+    {
         let path = safe_path(path)?;
-        diff.left_behind.push(LeftBehind::new(path.clone(), LeftBehindReason::TooLarge, layout.work().join(path)));
+        diff.left_behind.push(LeftBehind::new(path.clone(), reason, layout.work().join(path)));
     }
     for record in records(&listing(rescued).await?) {
         let reason = if record[0] == b'S' { LeftBehindReason::Submodule } else { LeftBehindReason::OffHead };

@@ -25,6 +25,11 @@ impl Address {
         self.0.host_str().unwrap_or_default()
     }
 
+    /// The scheme, host and port, as a URL.
+    pub fn origin(&self) -> String {
+        self.0.origin().ascii_serialization()
+    }
+
     /// Whether it is `https`.
     pub fn is_secure(&self) -> bool {
         self.0.scheme() == "https"

@@ -32,7 +32,7 @@ impl Pacer {
     }
 
     /// Waits for the caller's turn.
-    pub(crate) async fn turn(&self) {
+    pub async fn turn(&self) {
         let _first_in_line = self.line.lock().await;
         loop {
             let (next, now) = (self.state().next, Instant::now());
@@ -46,13 +46,14 @@ impl Pacer {
     }
 
     /// Holds everyone back for `pause`, and halves the rate.
-    pub(crate) fn slow_down(&self, pause: Duration) {
+    pub fn slow_down(&self, pause: Duration) {
         let mut state = self.state();
         state.interval = (state.interval * 2).min(pause).min(SLOWEST).max(state.interval);
         state.next = state.next.max(Some(Instant::now() + pause));
     }
 
-    pub(crate) fn speed_up(&self) {
+    /// Says that a request has succeeded.
+    pub fn speed_up(&self) {
         let mut state = self.state();
         state.interval = state.interval.mul_f64(0.9).max(self.fastest);
     }

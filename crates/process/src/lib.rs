@@ -12,6 +12,7 @@ mod command;
 mod files;
 mod folders;
 mod frames;
+mod gpus;
 mod job;
 mod launcher;
 mod local;
@@ -23,6 +24,7 @@ mod transport;
 mod tunnels;
 
 pub use folders::Folders;
+pub use gpus::{GpuLoan, GpuSlots};
 pub use launcher::{Launcher, Layout};
 pub use local::{Local, REPOSITORY_VARIABLES};
 pub use locks::IdLocks;

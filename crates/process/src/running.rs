@@ -183,7 +183,7 @@ impl ProcessControl for Running {
             other => Err(Error::new(ErrorKind::Unsupported, format!("cannot send {other:?}"))),
         };
         match sent {
-            Err(error) if error.kind() == ErrorKind::WorkspaceLost => Ok(()),
+            Err(error) if error.kind().is_gone() => Ok(()),
             other => other.map_err(self.tree.launcher.blame("signal")),
         }
     }

@@ -30,6 +30,11 @@ pub(crate) fn backoff() -> ExponentialBuilder {
         .with_jitter()
 }
 
+/// Whether the same call to the same workspace may yet work.
+pub(crate) fn may_pass(error: &Error) -> bool {
+    error.is_retryable() && !error.kind().is_gone()
+}
+
 /// Runs our own [`Script`]s on a machine. Clones share the transport.
 #[derive(Clone)]
 pub struct Shell {
@@ -59,7 +64,7 @@ impl Shell {
     {
         attempt
             .retry(backoff())
-            .when(|error: &Error| script.repeatable && error.is_retryable())
+            .when(|error: &Error| script.repeatable && may_pass(error))
             .notify(|error, pause| tracing::debug!(%error, ?pause, "trying again"))
             .await
     }

@@ -1,20 +1,22 @@
 //! One task's life: create, prepare, run, save, verify, destroy.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::sync::Arc;
 
 use sandfan_agents::Request;
 use sandfan_core::text::one_line;
 use sandfan_core::{
-    AnyWorkspace, Capability, Command, DiffOptions, Error, ErrorKind, ObjectId, Progress, Provider, Result, Spec,
-    Workspace,
+    AnyWorkspace, Cancel, Capability, Command, DiffOptions, Error, ErrorKind, ObjectId, Progress, Provider, Resources,
+    Result, Spec, Workspace,
 };
 
 use crate::mask::{Masker, looks_secret};
+use crate::pairing::helper;
 use crate::plan::Work;
 use crate::runner::Pool;
 use crate::schedule::{Ending, Shared};
-use crate::{Event, Outcome, Phase, Saved, Task, TaskStatus, WorkspaceRecord};
+use crate::{AgentOn, Event, Outcome, Phase, Saved, Task, TaskStatus, WorkspaceRecord};
 
 pub(crate) struct Attempt {
     pub(crate) shared: Arc<Shared>,
@@ -22,12 +24,53 @@ pub(crate) struct Attempt {
     pool: Pool,
     env: Vec<(String, OsString)>,
     pub(crate) masker: Masker,
+    /// Raised when the workspace is about to expire.
+    pub(crate) expiring: Cancel,
+}
+
+/// A workspace of the task's, from before it is created.
+struct Site {
+    pool: Pool,
+    record: WorkspaceRecord,
+    /// Whether it holds work that is not on the host.
+    is_unsaved: bool,
+}
+
+/// Where a task's steps run. The two are one workspace, unless its agent is on the host.
+#[derive(Clone, Copy)]
+struct Places<'a> {
+    agent: &'a AnyWorkspace,
+    commands: &'a AnyWorkspace,
+}
+
+impl Places<'_> {
+    fn are_two(&self) -> bool {
+        self.agent.id() != self.commands.id()
+    }
 }
 
 fn failure(error: &Error) -> Outcome {
     match error.kind() {
         ErrorKind::Cancelled => Outcome::new(TaskStatus::Cancelled, "the run was cancelled"),
         kind => Outcome { error_kind: Some(kind), ..Outcome::new(TaskStatus::Failed, format!("{error:#}")) },
+    }
+}
+
+impl Site {
+    /// The outcome of a task whose work here could not be saved. The workspace is kept, if it is still there.
+    fn unsaved(&mut self, outcome: Outcome, error: &Error) -> Outcome {
+        let (id, error_kind) = (&self.record.id, Some(error.kind()));
+        self.is_unsaved = !error.kind().is_gone();
+        let way_out = format!(
+            "; the workspace is kept: `sandfan ws exec {id} -- ...` reaches it, and `sandfan ws destroy {id}` saves again"
+        );
+        let unsaved = format!("the work was not saved: {error:#}{}", if self.is_unsaved { &way_out } else { "" });
+        let error = Some(match outcome.error {
+            Some(first) if !self.is_unsaved && outcome.error_kind == error_kind => format!("{first}; its work is lost"),
+            Some(first) => format!("{first}; {unsaved}"),
+            None => unsaved,
+        });
+        Outcome { status: TaskStatus::Failed, error, error_kind, ..outcome }
     }
 }
 
@@ -41,7 +84,12 @@ impl Attempt {
         let env: Vec<_> = passed.chain(set.map(|(name, value)| (name.to_owned(), value.into()))).collect();
         let secrets = env.iter().filter(|(name, _)| looks_secret(name) || task.pass_env.contains(name));
         let masker = Masker::new(secrets.map(|(_, value)| value.as_encoded_bytes().to_vec()));
-        Self { shared, task, pool, env, masker }
+        Self { shared, task, pool, env, masker, expiring: Cancel::new() }
+    }
+
+    /// The names of the variables that the task itself sets or passes on, without its agent's.
+    pub(crate) fn own_variables(&self) -> impl Iterator<Item = &str> {
+        self.task.pass_env.iter().chain(self.task.env.keys()).map(String::as_str).chain(["SANDFAN_RUN", "SANDFAN_TASK"])
     }
 
     pub(crate) async fn run(self, ending: Ending) {
@@ -49,33 +97,35 @@ impl Attempt {
             outcome.error = outcome.error.map(|error| self.masker.text(&error));
             ending.announce(outcome);
         };
-        let mut record = match self.plan_workspace().await {
-            Ok(record) => record,
+        let mut sites = match self.plan_sites().await {
+            Ok(sites) => sites,
             Err(error) => return announce(failure(&error)),
         };
-        let keep = match self.create(&record).await {
-            Ok(workspace) => {
-                let (outcome, unsaved) = tokio::select! {
-                    ended = self.work(&workspace, &mut record) => ended,
-                    never = self.renew(&workspace) => match never {},
+        let workspaces = self.create_all(&sites).await;
+        let is_kept = |site: &Site| workspaces.is_ok() && (site.is_unsaved || self.shared.runner.keep);
+        match &workspaces {
+            Ok(workspaces) => {
+                let places = Places { agent: &workspaces[0], commands: &workspaces[workspaces.len() - 1] };
+                let outcome = tokio::select! {
+                    outcome = self.work(places, &mut sites) => outcome,
+                    never = self.renew(places.commands) => match never {},
                 };
-                let keep = unsaved || self.shared.runner.keep;
-                if keep {
-                    self.hold(&workspace).await;
+                if sites.last().is_some_and(is_kept) {
+                    self.hold(places.commands).await;
                 }
                 announce(outcome);
-                keep
             }
-            Err(error) => {
-                announce(failure(&error));
-                false
+            Err(error) => announce(failure(error)),
+        }
+        let mut are_all_gone = !sites.iter().any(is_kept);
+        for Site { pool, record, .. } in sites.iter().rev().filter(|site| !is_kept(site)) {
+            if let Err(error) = self.shared.workspaces.destroy(&pool.provider, &record.id).await {
+                self.notice(format!("the workspace {} could not be removed: {error:#}", record.id));
+                are_all_gone = false;
             }
-        };
-        if !keep {
-            match self.shared.workspaces.destroy(&self.pool.provider, &record.id).await {
-                Ok(()) => self.shared.recorder.record(Event::Destroyed { task: self.task.id.clone() }),
-                Err(error) => self.notice(format!("the workspace {} could not be removed: {error:#}", record.id)),
-            }
+        }
+        if are_all_gone {
+            self.shared.recorder.record(Event::Destroyed { task: self.task.id.clone() });
         }
     }
 
@@ -87,14 +137,18 @@ impl Attempt {
         self.shared.recorder.record(Event::Phase { task: self.task.id.clone(), phase });
     }
 
-    async fn plan_workspace(&self) -> Result<WorkspaceRecord> {
+    /// The first is the one whose work becomes the branch, and the last is the one on the task's provider.
+    async fn plan_sites(&self) -> Result<Vec<Site>> {
         let base = self.merged_base().await?;
         let mut record =
             self.shared.workspaces.plan(&self.pool.name, self.task.agent_name(), Some(&self.task.id), base);
         record.provider_config = self.shared.runner.provider_configs.get(&self.pool.name).cloned();
         record.run = Some(self.shared.stored.id().into());
         record.pinned = self.shared.base_is_loose || self.task.after.len() > 1;
-        Ok(record)
+        let host = self.shared.runner.host_pool().filter(|_| self.task.agent_on == AgentOn::Host);
+        let host = host.map(|pool| (pool, self.plan_host(&pool.name, &mut record)));
+        let site = |(pool, record): (&Pool, _)| Site { pool: pool.clone(), record, is_unsaved: false };
+        Ok(host.into_iter().chain([(&self.pool, record)]).map(site).collect())
     }
 
     /// The work of all the tasks in `after`, as one commit.
@@ -118,13 +172,17 @@ impl Attempt {
         Ok(base)
     }
 
-    async fn create(&self, record: &WorkspaceRecord) -> Result<AnyWorkspace> {
+    async fn create_all(&self, sites: &[Site]) -> Result<Vec<AnyWorkspace>> {
+        let WorkspaceRecord { id, base, .. } = sites[0].record.clone();
+        self.shared.recorder.intend(Event::TaskStarted { task: self.task.id.clone(), workspace: id, base }).await?;
+        // Each is seen through, so that a failure of one leaves the other removable.
+        futures::future::join_all(sites.iter().map(|site| self.create(site))).await.into_iter().collect()
+    }
+
+    async fn create(&self, Site { pool, record, .. }: &Site) -> Result<AnyWorkspace> {
         let (shared, task) = (self.shared.clone(), self.task.id.clone());
-        let started =
-            Event::TaskStarted { task: task.clone(), workspace: record.id.clone(), base: record.base.clone() };
-        shared.recorder.intend(started).await?;
-        let spec =
-            shared.workspaces.spec(record).resources(self.task.resources.clone()).cancel_with(shared.cancel.clone());
+        let resources = if record.pairing.is_some() { Resources::default() } else { self.task.resources.clone() };
+        let spec = shared.workspaces.spec(record).resources(resources).cancel_with(shared.cancel.clone());
         let spec = self.task.lifetime().into_iter().fold(spec, Spec::lifetime).on_progress(move |news| match news {
             Progress::Warning(text) => shared.recorder.notice(&task, text),
             Progress::Step(text) => {
@@ -132,63 +190,62 @@ impl Attempt {
             }
             _ => {}
         });
-        self.shared.workspaces.create(&self.pool.provider, record, &spec).await
+        self.shared.workspaces.create(&pool.provider, record, &spec).await
     }
 
-    /// Returns the outcome, and whether the workspace holds work that is not on the host.
-    async fn work(&self, workspace: &AnyWorkspace, record: &mut WorkspaceRecord) -> (Outcome, bool) {
-        let command = match self.set_up(workspace).await {
+    async fn work(&self, places: Places<'_>, sites: &mut [Site]) -> Outcome {
+        let command = match self.set_up(places, &sites[0].pool).await {
             Ok(Ok(command)) => command,
-            Ok(Err(outcome)) => return (outcome, false),
-            Err(error) => return (failure(&error), false),
+            Ok(Err(outcome)) => return outcome,
+            Err(error) => return failure(&error),
         };
-        let (mut outcome, session) = match self.step(workspace, Phase::Run, command).await {
+        let (mut outcome, session) = match self.step(places.agent, Phase::Run, command).await {
             Ok(ended) => ended,
             Err(error) if error.kind() == ErrorKind::ProgramNotFound => {
-                let message = format!("{}: install it where `{}` runs tasks", error.message(), self.pool.name);
-                return (failure(&Error::new(error.kind(), message)), false);
+                let message = format!("{}: install it where `{}` runs tasks", error.message(), sites[0].pool.name);
+                return failure(&Error::new(error.kind(), message));
             }
             Err(error) => (failure(&error), None),
         };
-        if let Err(error) = self.save(workspace, record, session).await {
-            let is_there = error.kind() != ErrorKind::WorkspaceLost;
-            let id = &record.id;
-            let way_out = format!(
-                "; the workspace is kept: `sandfan ws exec {id} -- ...` reaches it, and `sandfan ws destroy {id}` saves again"
-            );
-            let unsaved = format!("the work was not saved: {error:#}{}", if is_there { &way_out } else { "" });
-            let error_kind = Some(error.kind());
-            let error = Some(match outcome.error {
-                Some(first) if !is_there && outcome.error_kind == error_kind => format!("{first}; its work is lost"),
-                Some(first) => format!("{first}; {unsaved}"),
-                None => unsaved,
-            });
-            return (Outcome { status: TaskStatus::Failed, error, error_kind, ..outcome }, is_there);
+        self.enter(Phase::Save);
+        let mut from_remote = Saved::default();
+        if let [host, remote] = sites
+            && let Err(error) = self.gather(places, &host.record, &mut from_remote).await
+        {
+            outcome = remote.unsaved(outcome, &error);
+        }
+        if let Err(error) = self.save(places.agent, &mut sites[0].record, session, from_remote).await {
+            return sites[0].unsaved(outcome, &error);
         }
         if let Some(line) = self.task.verify.as_ref().filter(|_| outcome.succeeded()) {
-            let verified = self.step(workspace, Phase::Verify, self.equip(workspace, Command::shell(line))).await;
+            let verified = self.step(places.commands, Phase::Verify, self.for_commands(places, line)).await;
             let verified = verified.map_or_else(|error| failure(&error), |(outcome, _)| outcome);
             (outcome.status, outcome.error, outcome.error_kind) =
                 (verified.status, verified.error, verified.error_kind);
         }
-        (outcome, false)
+        outcome
     }
 
     /// Does all that comes before the work, and returns its command, or the outcome of a failed `prepare`.
-    async fn set_up(&self, workspace: &AnyWorkspace) -> Result<Result<Command, Outcome>> {
+    async fn set_up(&self, places: Places<'_>, agents_pool: &Pool) -> Result<Result<Command, Outcome>> {
+        let workspace = places.agent;
         self.shared.cancel.unless(self.provide_inputs(workspace)).await?;
+        if places.are_two() {
+            self.shared.cancel.unless(self.provide_inputs(places.commands)).await?;
+            self.write_helper(workspace).await?;
+        }
         if let Some(line) = &self.task.prepare {
-            let (prepared, _) =
-                self.step(workspace, Phase::Prepare, self.equip(workspace, Command::shell(line))).await?;
+            let (prepared, _) = self.step(places.commands, Phase::Prepare, self.for_commands(places, line)).await?;
             if !prepared.succeeded() {
                 return Ok(Err(Outcome { exit_code: None, ..prepared }));
             }
-            let options = DiffOptions::default().without_patch().max_file_size(self.task.max_file_size);
-            workspace.fetch_diff_with(&options.set_aside()).await?;
+            places.commands.fetch_diff_with(&self.diff_options().without_patch().set_aside()).await?;
         }
         let command = match (&self.task.work, self.shared.runner.agent_of(&self.task)) {
             (Work::Prompt { prompt, .. }, Some(agent)) => {
-                let isolated = self.pool.provider.capabilities().has(Capability::Isolation);
+                let isolated = agents_pool.provider.capabilities().has(Capability::Isolation);
+                let prompt =
+                    &if places.are_two() { format!("{prompt}{}", self.briefing(workspace)) } else { prompt.clone() };
                 let invocation =
                     agent.invocation(&Request::new(prompt, workspace.files().scratch()).isolated(isolated))?;
                 for (path, content) in invocation.files {
@@ -199,7 +256,26 @@ impl Attempt {
             (Work::Prompt { agent, .. }, None) => return Err(Error::invalid(format!("there is no agent `{agent}`"))),
             (Work::Shell(line), _) => Command::shell(line),
         };
-        Ok(Ok(self.equip(workspace, command)))
+        let command = self.equip(workspace, command);
+        Ok(Ok(if places.are_two() { command.env("SANDFAN_REMOTE", helper(workspace)) } else { command }))
+    }
+
+    /// The command for `prepare` or `verify`. The credentials of an agent on the host stay there.
+    fn for_commands(&self, places: Places<'_>, line: &str) -> Command {
+        let stays = |name: &&String| places.are_two() && self.own_variables().all(|own| own != *name);
+        let staying = self.env.iter().map(|(name, _)| name).filter(stays);
+        staying.fold(self.equip(places.commands, Command::shell(line)), Command::env_remove)
+    }
+
+    fn diff_options(&self) -> DiffOptions {
+        DiffOptions::default().max_file_size(self.task.max_file_size).artifacts(&self.task.artifacts)
+    }
+
+    /// Brings the remote workspace's changes to the agent's, and its artifacts to the host.
+    async fn gather(&self, places: Places<'_>, host: &WorkspaceRecord, saved: &mut Saved) -> Result<()> {
+        saved.notices.extend(self.shared.workspaces.sync(host, places.agent, places.commands).await?);
+        let diff = places.commands.fetch_diff_with(&self.diff_options().without_patch()).await?;
+        crate::save::rescue(places.commands, &diff, &self.shared.stored.artifacts(&self.task.id), saved).await
     }
 
     /// Adds the task's variables and its timeout.
@@ -217,15 +293,22 @@ impl Attempt {
         workspace: &AnyWorkspace,
         record: &mut WorkspaceRecord,
         session: Option<String>,
+        from_remote: Saved,
     ) -> Result<()> {
-        self.enter(Phase::Save);
         let (Work::Prompt { prompt: text, .. } | Work::Shell(text)) = &self.task.work;
         let subject = one_line(self.masker.text(text.trim().lines().next().unwrap_or_default()), 72);
         let message = format!("{subject}\n\nSandfan-Task: {}/{}", self.shared.stored.id(), self.task.id);
-        let options = DiffOptions::default().message(message).max_file_size(self.task.max_file_size);
+        let options = self.diff_options().message(message);
         let artifacts = self.shared.stored.artifacts(&self.task.id);
         let announce = |mut saved: Saved| {
-            saved.notices.drain(..).for_each(|text| self.notice(text));
+            saved.artifacts = BTreeSet::from_iter(saved.artifacts.iter().chain(&from_remote.artifacts))
+                .into_iter()
+                .cloned()
+                .collect();
+            if saved.artifacts.is_empty() && !self.task.artifacts.is_empty() {
+                self.notice("no file matches `artifacts`");
+            }
+            saved.notices.drain(..).chain(from_remote.notices.clone()).for_each(|text| self.notice(text));
             self.shared.recorder.record(Event::Saved { task: self.task.id.clone(), saved });
         };
         let workspaces = &self.shared.workspaces;

@@ -6,10 +6,11 @@ use std::path::Path;
 
 use sandfan_agents::Request;
 use sandfan_core::text::one_line;
-use sandfan_core::{Command, Error, ErrorKind, Labels, Provider, Resources, Source, Spec};
+use sandfan_core::{Command, DiffOptions, Error, ErrorKind, Labels, Provider, Resources, Source, Spec};
 
 use crate::plan::Work;
-use crate::{Plan, Runner, Task, suggest};
+use crate::{AgentOn, Plan, Runner, Task};
+use sandfan_core::text::suggest;
 
 /// What is wrong with a plan, and where.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -54,7 +55,7 @@ impl Runner {
             return Err(PlanError { task: None, key: "task", message, kind: ErrorKind::InvalidInput });
         }
         let blame = |index: usize, (key, error): Fault| PlanError {
-            task: Some(index),
+            task: Some(tasks[index].origin),
             key,
             message: format!("task `{}`: {}", one_line(&tasks[index].id, 70), error.message()),
             kind: error.kind(),
@@ -62,6 +63,11 @@ impl Runner {
         let mut folded = HashMap::new();
         for (index, task) in tasks.iter().enumerate() {
             check_id(task, &mut folded).map_err(|fault| blame(index, fault))?;
+        }
+        let is_shadowed =
+            |task: &Task| task.group.as_ref().is_some_and(|id| folded.contains_key(&id.to_ascii_lowercase()));
+        if let Some(index) = tasks.iter().position(is_shadowed) {
+            return Err(blame(index, invalid("id", "duplicate id: another task has the id of its matrix".into())));
         }
         let positions = tasks.iter().enumerate().map(|(index, task)| (task.id.as_str(), index)).collect();
         for (index, task) in tasks.iter().enumerate() {
@@ -97,6 +103,10 @@ impl Runner {
             pool.provider
                 .validate(&Spec::new(Source::Empty).lifetime(lifetime))
                 .map_err(|error| refused("timeout", error))?;
+        }
+
+        if task.agent_on == AgentOn::Host && self.host_pool().is_none() {
+            return Err(invalid("agent_on", "the runner has no provider for the host: it needs `worktree`".into()));
         }
 
         let Work::Prompt { agent: name, prompt } = &task.work else { return Ok(()) };
@@ -137,6 +147,12 @@ fn check_links(task: &Task, tasks: &[Task], positions: &HashMap<&str, usize>) ->
 }
 
 fn check_settings(task: &Task) -> Result<(), Fault> {
+    if let Some((name, _)) = task.matrix.iter().find(|(_, values)| values.is_empty()) {
+        return Err(invalid("matrix", format!("`{}` has no values: give it some, or remove it", one_line(name, 70))));
+    } else if !task.matrix.is_empty() {
+        return Err(invalid("matrix", format!("its matrix takes the plan past {} tasks", Plan::MAX_TASKS)));
+    }
+    DiffOptions::default().artifacts(&task.artifacts).validate().map_err(|error| ("artifacts", error))?;
     let run = match &task.work {
         Work::Prompt { prompt, .. } if prompt.trim().is_empty() => {
             return Err(invalid("prompt", "the prompt is empty".into()));
@@ -149,7 +165,7 @@ fn check_settings(task: &Task) -> Result<(), Fault> {
         line.map_or(Ok(()), |line| Command::shell(line).validate()).map_err(|error| (key, error))?;
     }
     let with_env = task.env.iter().fold(Command::new("sh"), |command, (name, value)| command.env(name, value));
-    with_env.validate().map_err(|error| ("env", error))?;
+    with_env.validate().map_err(|error| (if task.group.is_some() { "matrix" } else { "env" }, error))?;
     for name in &task.pass_env {
         Command::validate_env_name(name).map_err(|error| ("pass_env", error))?;
         if std::env::var_os(name).is_none() {

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use sandfan_core::Resources;
 
+use crate::AgentOn;
+
 /// The tasks of a run. Tasks that are ready start in this order.
 #[derive(Clone, Debug, Default)]
 pub struct Plan {
@@ -38,7 +40,7 @@ impl Plan {
 
 impl FromIterator<Task> for Plan {
     fn from_iter<I: IntoIterator<Item = Task>>(tasks: I) -> Self {
-        Self { tasks: tasks.into_iter().collect() }
+        Self { tasks: crate::matrix::expand(tasks) }
     }
 }
 
@@ -64,6 +66,13 @@ pub struct Task {
     pub(crate) pass_env: Vec<String>,
     pub(crate) resources: Resources,
     pub(crate) max_file_size: u64,
+    pub(crate) artifacts: Vec<String>,
+    pub(crate) agent_on: AgentOn,
+    pub(crate) matrix: Vec<(String, Vec<String>)>,
+    /// The id of the task whose matrix this one came from.
+    pub(crate) group: Option<String>,
+    /// Its place among the tasks as they were given, before any matrix was expanded.
+    pub(crate) origin: usize,
 }
 
 impl Task {
@@ -79,8 +88,27 @@ impl Task {
 
     fn new(id: String, work: Work) -> Self {
         let (provider, after, collect, prepare, verify, timeout, env, pass_env, resources) = Default::default();
+        let (artifacts, agent_on, matrix, group, origin) = Default::default();
         let max_file_size = crate::save::MAX_FILE_SIZE;
-        Self { id, work, provider, after, collect, prepare, verify, timeout, env, pass_env, resources, max_file_size }
+        Self {
+            id,
+            work,
+            provider,
+            after,
+            collect,
+            prepare,
+            verify,
+            timeout,
+            env,
+            pass_env,
+            resources,
+            max_file_size,
+            artifacts,
+            agent_on,
+            matrix,
+            group,
+            origin,
+        }
     }
 
     /// Runs on the provider with this name, and not on the runner's first.
@@ -142,6 +170,26 @@ impl Task {
     /// New, uncommitted files above this size come back as artifacts, off the branch. 50 MB by default.
     pub fn max_file_size(mut self, bytes: u64) -> Self {
         self.max_file_size = bytes;
+        self
+    }
+
+    /// Brings the files that match this [glob](sandfan_core::DiffOptions#structfield.artifacts) back
+    /// beside the task's logs, and keeps them off its branch.
+    pub fn artifact(mut self, glob: impl Into<String>) -> Self {
+        self.artifacts.push(glob.into());
+        self
+    }
+
+    /// Sets where the agent runs. On the host it needs [`Runner::host_provider`](crate::Runner::host_provider).
+    pub fn agent_on(mut self, place: AgentOn) -> Self {
+        self.agent_on = place;
+        self
+    }
+
+    /// Makes this stand for one task for each combination of its matrix's values, named `ID-VALUE`.
+    /// Each gets its value in the variable `name`, and in place of `{name}` in its prompt.
+    pub fn matrix(mut self, name: impl Into<String>, values: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.matrix.push((name.into(), values.into_iter().map(Into::into).collect()));
         self
     }
 

@@ -1,4 +1,5 @@
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use sandfan_agents::Agent;
@@ -33,6 +34,8 @@ pub struct Runner {
     base: Option<String>,
     pub(crate) fail_fast: bool,
     pub(crate) keep: bool,
+    host_provider: Option<String>,
+    pub(crate) sandfan_program: PathBuf,
 }
 
 impl Runner {
@@ -48,6 +51,8 @@ impl Runner {
             base: Some("HEAD".into()),
             fail_fast: false,
             keep: false,
+            host_provider: None,
+            sandfan_program: "sandfan".into(),
         }
     }
 
@@ -114,6 +119,22 @@ impl Runner {
     pub fn keep(mut self, on: bool) -> Self {
         self.keep = on;
         self
+    }
+
+    /// Names the provider, one of this machine's folders, for tasks whose agent is [on the host](crate::AgentOn::Host).
+    pub fn host_provider(mut self, name: impl Into<String>) -> Self {
+        self.host_provider = Some(name.into());
+        self
+    }
+
+    /// Sets the `sandfan` command through which such an agent reaches its workspace. It is looked for on `PATH` by default.
+    pub fn sandfan_program(mut self, path: impl Into<PathBuf>) -> Self {
+        self.sandfan_program = path.into();
+        self
+    }
+
+    pub(crate) fn host_pool(&self) -> Option<&Pool> {
+        self.pools.iter().find(|pool| Some(&pool.name) == self.host_provider.as_ref())
     }
 
     pub(crate) fn pool_of(&self, task: &Task) -> Option<&Pool> {

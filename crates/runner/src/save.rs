@@ -94,7 +94,7 @@ impl Workspaces {
     }
 }
 
-async fn rescue(workspace: &AnyWorkspace, diff: &Diff, folder: &Path, saved: &mut Saved) -> Result<()> {
+pub(crate) async fn rescue(workspace: &AnyWorkspace, diff: &Diff, folder: &Path, saved: &mut Saved) -> Result<()> {
     let mut room = MAX_ARTIFACTS;
     for left in &diff.left_behind {
         let (mut target, name) = (folder.join(&left.path), left.path.display());
@@ -107,12 +107,13 @@ async fn rescue(workspace: &AnyWorkspace, diff: &Diff, folder: &Path, saved: &mu
                 target.as_mut_os_string().push(".patch");
                 format!("the work in {name} was not under HEAD, so it is not on the branch; its patch is")
             }
+            LeftBehindReason::Artifact => String::new(),
             _ => format!("{name} is too large for the branch (see max_file_size); it is"),
         };
         let content = workspace.files().download(&left.rescue, room).await?;
         room -= content.len();
         store(&target, &content).await?;
-        saved.notices.push(format!("{what} at {}", target.display()));
+        saved.notices.extend((!what.is_empty()).then(|| format!("{what} at {}", target.display())));
         saved.artifacts.push(lossy(target));
     }
     Ok(())

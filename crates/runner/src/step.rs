@@ -88,6 +88,7 @@ impl Log {
 enum Stopped {
     Cancelled,
     AfterResult,
+    Expiring,
     Overdue,
 }
 
@@ -130,6 +131,10 @@ impl Attempt {
         let name = if phase == Phase::Run { String::new() } else { format!("`{phase}` ") };
         let (task_status, error) = match (status.cause(), verdict.error) {
             _ if stopped == Some(Stopped::Cancelled) => (TaskStatus::Cancelled, Some("the run was cancelled".into())),
+            _ if stopped == Some(Stopped::Expiring) => {
+                let fix = "give the task a `timeout`, or its provider a longer `lifetime`";
+                (TaskStatus::TimedOut, Some(format!("{name}stopped, since its workspace was about to expire: {fix}")))
+            }
             (cause, _) if cause == ExitCause::TimedOut || stopped == Some(Stopped::Overdue) => {
                 let limit = format_duration(self.task.timeout.unwrap_or_default());
                 (TaskStatus::TimedOut, Some(format!("{name}timed out after {limit}")))
@@ -192,6 +197,7 @@ impl Attempt {
             let limit = *linger.borrow_and_update();
             tokio::select! {
                 () = self.shared.cancel.cancelled() => break Stopped::Cancelled,
+                () = self.expiring.cancelled() => break Stopped::Expiring,
                 () = tokio::time::sleep(limit.unwrap_or_default()), if limit.is_some() => break Stopped::AfterResult,
                 () = &mut overdue, if self.task.timeout.is_some() => break Stopped::Overdue,
                 _ = linger.changed() => {}

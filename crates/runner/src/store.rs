@@ -9,7 +9,8 @@ use sandfan_core::text::one_line;
 use sandfan_core::{Context, Error, ErrorKind, Result};
 use sandfan_git::Repo;
 
-use crate::{Phase, RunState, TaskState, journal, suggest};
+use crate::{Phase, RunState, TaskState, journal};
+use sandfan_core::text::suggest;
 
 /// One of a command's two output streams.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -12,6 +12,9 @@ use sandfan_core::{
 use sandfan_git::Repo;
 use serde::{Deserialize, Serialize};
 
+use crate::Pairing;
+use crate::pairing::sync_pin;
+
 const VERSION: u32 = 1;
 
 /// What the host knows about a workspace, and need not ask it.
@@ -38,6 +41,8 @@ pub struct WorkspaceRecord {
     pub run: Option<String>,
     /// The branch that its work was last saved on.
     pub branch: Option<String>,
+    /// Its remote workspace, if its agent is on the host.
+    pub pairing: Option<Pairing>,
 }
 
 impl WorkspaceRecord {
@@ -71,6 +76,12 @@ impl Workspaces {
         self.folder().join(format!("{id}.json"))
     }
 
+    /// A folder on the host for what belongs to one workspace, such as its keys. It may not exist,
+    /// and goes when the workspace is destroyed.
+    pub fn private_folder(&self, id: &WorkspaceId) -> PathBuf {
+        self.folder().join(id.as_str())
+    }
+
     fn owner(&self) -> String {
         format!("{:?} {:?}", rustix::system::uname().nodename(), self.repo.common_dir())
     }
@@ -95,6 +106,7 @@ impl Workspaces {
             pinned: false,
             run: None,
             branch: None,
+            pairing: None,
         }
     }
 
@@ -123,9 +135,13 @@ impl Workspaces {
     /// Destroys a workspace with any work that was not saved, then forgets it.
     pub async fn destroy(&self, provider: &AnyProvider, id: &WorkspaceId) -> Result<()> {
         provider.remove(id).await?;
-        if self.get(id)?.is_some_and(|record| record.pinned) {
-            self.repo.unpin(&format!("base/{id}")).await?;
+        if let Some(record) = self.get(id)? {
+            let pins = [record.pinned.then(|| format!("base/{id}")), record.pairing.map(|_| sync_pin(id))];
+            for name in pins.into_iter().flatten() {
+                self.repo.unpin(&name).await?;
+            }
         }
+        fs::remove_dir_all(self.private_folder(id)).ok();
         match fs::remove_file(self.path(id)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
             removed => removed.context(|| format!("cannot remove {}", self.path(id).display())),

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 use sandfan_agents::Agent;
 use sandfan_core::text::one_line;
-use sandfan_core::{AnyProvider, Error, ErrorKind, Labels, Result};
+use sandfan_core::{AnyProvider, Error, ErrorKind, Labels, Provider, Result};
 use sandfan_git::Repo;
 use sandfan_runner::{Plan, PlanError, Runner};
 use toml::Spanned;
@@ -151,7 +151,7 @@ impl Config {
         match self.providers.get(name) {
             Some(configured) => configured.provider.clone(),
             None => {
-                let hint = sandfan_runner::suggest(name, self.providers.keys().map(String::as_str));
+                let hint = sandfan_core::text::suggest(name, self.providers.keys().map(String::as_str));
                 Err(Error::invalid(format!("there is no provider `{}`; {hint}", one_line(name, 70))))
             }
         }
@@ -187,7 +187,11 @@ impl Config {
     /// A runner with these providers and agents.
     pub fn runner(&self, repo: Repo) -> Runner {
         let default = self.providers.get_key_value(self.default_provider_name());
+        let is_worktree = |provider: AnyProvider| provider.kind() == DEFAULT_PROVIDER;
         let mut runner = Runner::new(repo);
+        if self.provider(DEFAULT_PROVIDER).is_ok_and(is_worktree) {
+            runner = runner.host_provider(DEFAULT_PROVIDER);
+        }
         for (name, configured) in default.into_iter().chain(&self.providers) {
             runner = match (configured.provider.clone(), configured.max_parallel) {
                 (Ok(provider), Some(limit)) => runner.limited_provider(name, provider, limit),

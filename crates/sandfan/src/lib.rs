@@ -19,6 +19,7 @@
 mod config;
 pub mod copy;
 mod registry;
+mod ssh_access;
 
 pub use config::{Config, ConfigBuilder};
 pub use registry::{Kind, ProviderContext, Registry};
@@ -35,6 +36,9 @@ pub use sandfan_docker as docker;
 #[doc(inline)]
 pub use sandfan_e2b as e2b;
 pub use sandfan_git::{History, Repo};
+#[cfg(feature = "modal")]
+#[doc(inline)]
+pub use sandfan_modal as modal;
 #[doc(inline)]
 pub use sandfan_runner as runner;
 #[cfg(feature = "sprites")]
@@ -46,3 +50,4 @@ pub use sandfan_ssh as ssh;
 #[cfg(feature = "worktree")]
 #[doc(inline)]
 pub use sandfan_worktree as worktree;
+pub use ssh_access::SshAccess;

@@ -86,6 +86,9 @@ impl Default for Registry {
             #[cfg(feature = "e2b")]
             Kind::new(sandfan_e2b::KIND, |config, _| sandfan_e2b::E2bProvider::new(config))
                 .user_keys(sandfan_e2b::E2bConfig::USER_KEYS),
+            #[cfg(feature = "modal")]
+            Kind::new(sandfan_modal::KIND, |config, _| sandfan_modal::ModalProvider::new(config))
+                .user_keys(sandfan_modal::ModalConfig::USER_KEYS),
             #[cfg(feature = "sprites")]
             Kind::new(sandfan_sprites::KIND, |config, _| sandfan_sprites::SpritesProvider::new(config))
                 .user_keys(sandfan_sprites::SpritesConfig::USER_KEYS),

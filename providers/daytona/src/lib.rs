@@ -18,7 +18,6 @@
 
 mod api;
 mod config;
-mod flow;
 mod images;
 mod logs;
 mod machine;

@@ -64,9 +64,8 @@ impl DaytonaMachine {
     /// Waits until the sandbox runs, and starts it if it is stopped or paused.
     pub(crate) async fn wake(&self) -> Result<()> {
         let wait = async {
+            let mut described = self.describe().await?;
             loop {
-                let poll = self.0.api.get(&self.path(&[])).query("wait", "running").query("timeout_ms", LONG_POLL_MS);
-                let described = api::read(poll).await?.ok_or_else(lost)?;
                 match described.state() {
                     State::Running => return Ok(()),
                     State::Broken | State::Gone => return Err(self.broken(&described)),
@@ -78,6 +77,11 @@ impl DaytonaMachine {
                     State::Changing => {}
                 }
                 tokio::time::sleep(PAUSE).await;
+                // A long poll would also wait through `paused`, which nothing ends but our call.
+                let is_coming_up = described.status != "pausing";
+                let poll = self.0.api.get(&self.path(&[])).query("timeout_ms", LONG_POLL_MS);
+                described =
+                    api::read(poll.query_if("wait", is_coming_up.then_some("running"))).await?.ok_or_else(lost)?;
             }
         };
         let limit = self.0.start_timeout;

@@ -1,39 +1,32 @@
 //! A shell in a sandbox, through the toolbox's processes.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::Duration;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use bytes::Bytes;
-use futures::{Stream, StreamExt};
-use sandfan_cloud::{Machine, RemoteInput, channel_of_calls, input_path};
+use futures::Stream;
+use sandfan_cloud::{Machine, Relay, RemoteInput, channel_of_calls, input_path, read_ahead};
 use sandfan_core::{Error, ErrorKind, Payload, Result, TerminalSize, async_trait, random_token};
 use sandfan_http::{Failure, Response};
 use sandfan_process::{Channel, Frame, Quirks, Resize, Transport};
 use serde_json::{Value, json};
-use tokio::sync::{Semaphore, mpsc, watch};
-use tokio_util::task::AbortOnDropHandle;
 
 use crate::api::code;
-use crate::flow::{self, Meter};
 use crate::logs::Logs;
 use crate::machine::{DaytonaMachine, is_away};
 
 const START_TRIES: u32 = 8;
 /// Daytona states no limit for one write to stdin.
 const MAX_WRITE: usize = 64 * 1024;
-/// Output waits here for a slow reader, since Daytona forgets it ten minutes after an exit. It is
-/// more than the relay lets through, and less than Daytona keeps.
-const MAX_UNREAD: usize = 7 * 1024 * 1024;
 
 #[derive(Clone)]
 struct Remote {
     machine: DaytonaMachine,
     process: String,
-    /// The folder of its relay. A terminal has none.
-    flow: Option<PathBuf>,
+    /// Daytona keeps only the last 8 MiB of a process's output. A terminal has no relay.
+    relay: Option<Relay>,
 }
 
 impl DaytonaMachine {
@@ -69,6 +62,7 @@ impl DaytonaMachine {
                     self.toolbox(|toolbox| async move { toolbox.get(&["processes"]).query("name", name).send().await });
                 let listed: Value = match list.await {
                     Ok(answer) => answer.json()?,
+                    Err(failure) if is_away(&failure) => Value::Null,
                     Err(failure) => return Err(self.diagnose(failure).await),
                 };
                 if let Some(id) = id_of(&listed["items"][0]).filter(|_| listed["items"][0]["name"] == **name) {
@@ -88,16 +82,17 @@ fn id_of(record: &Value) -> Option<String> {
 #[async_trait]
 impl Transport for DaytonaMachine {
     async fn open(&self) -> Result<Channel> {
-        let flow = self.layout().state().with_file_name("flow").join(random_token(8));
-        let process = self.start(json!({ "kind": "exec", "argv": flow::relay(&flow), "stdin": "open" })).await?;
-        let remote = Remote { machine: self.clone(), process, flow: Some(flow) };
-        Ok(channel_of_calls(remote.clone(), remote.output()))
+        let relay = Relay::new(&self.layout());
+        let process = self.start(json!({ "kind": "exec", "argv": relay.command(), "stdin": "open" })).await?;
+        let remote = Remote { machine: self.clone(), process, relay: Some(relay.clone()) };
+        let (frames, reporter) = (remote.frames(), remote.clone());
+        Ok(channel_of_calls(remote, relay.meter(frames, move |argv| reporter.clone().run(argv))))
     }
 
     async fn open_terminal(&self, script: &Path, size: TerminalSize) -> Result<Channel> {
         let body = json!({ "kind": "pty", "argv": ["/bin/sh", script], "stdin": "open", "terminal": wire_size(size) });
-        let remote = Remote { machine: self.clone(), process: self.start(body).await?, flow: None };
-        Ok(channel_of_calls(remote.clone(), remote.clone().output()).with_resize(remote))
+        let remote = Remote { machine: self.clone(), process: self.start(body).await?, relay: None };
+        Ok(channel_of_calls(remote.clone(), read_ahead(remote.frames(), std::future::pending())).with_resize(remote))
     }
 
     async fn store(&self, input: &Payload) -> Result<Option<PathBuf>> {
@@ -131,41 +126,14 @@ fn wire_size(size: TerminalSize) -> Value {
 }
 
 impl Remote {
-    /// The output is fetched as it comes, and reported to the relay as it is read.
-    fn output(self) -> impl Stream<Item = Result<Frame>> + Send + 'static {
-        let (mut meter, (sender, mut receiver)) = (Meter::new(), mpsc::unbounded_channel());
-        let (mut logs, reports) = (Logs::new(self.machine.clone(), self.process.clone()), meter.reported.subscribe());
-        let fetching = AbortOnDropHandle::new(tokio::spawn(async move {
-            let room = Arc::new(Semaphore::new(MAX_UNREAD));
-            let fetch = async {
-                while let Some(frame) = logs.next().await? {
-                    let size = if let Frame::Stdout(bytes) | Frame::Stderr(bytes) = &frame { bytes.len() } else { 0 };
-                    let place = room.clone().acquire_many_owned((size + size_of::<Frame>()) as u32).await;
-                    sender.send((Ok(frame), place.ok())).ok();
-                }
-                Ok(())
-            };
-            let ended =
-                tokio::select! { ended = fetch => ended, Err(error) = self.keep_reporting(reports) => Err(error) };
-            ended.or_else(|error| sender.send((Err(error), None))).ok();
-        }));
-        futures::stream::poll_fn(move |cx| receiver.poll_recv(cx)).map(move |(frame, _place)| {
-            let _for_as_long_as_the_stream = &fetching;
-            frame.inspect(|frame| meter.count(frame))
-        })
+    fn frames(&self) -> impl Stream<Item = Result<Frame>> + Send + use<> {
+        let logs = Logs::new(self.machine.clone(), self.process.clone());
+        futures::stream::try_unfold(logs, |mut logs| async move { Ok(logs.next().await?.map(|frame| (frame, logs))) })
     }
 
-    async fn keep_reporting(&self, mut reports: watch::Receiver<[u64; 2]>) -> Result<()> {
-        while reports.changed().await.is_ok() {
-            let read = *reports.borrow_and_update();
-            self.report(read).await?;
-        }
-        Ok(())
-    }
-
-    async fn report(&self, read: [u64; 2]) -> Result<()> {
-        let Some(flow) = &self.flow else { return Ok(()) };
-        let body = json!({ "kind": "exec", "argv": flow::report(flow, read), "cwd": "/", "stdin": "closed", "keepLogs": "none" });
+    /// Starts another command, whose output is of no interest.
+    async fn run(self, argv: Vec<String>) -> Result<()> {
+        let body = json!({ "kind": "exec", "argv": argv, "cwd": "/", "stdin": "closed", "keepLogs": "none" });
         self.settle(self.machine.post(&["processes"], &body, true).await).await.map(drop)
     }
 
@@ -197,7 +165,7 @@ impl RemoteInput for Remote {
     }
 
     async fn close(&self) -> Result<()> {
-        match self.flow {
+        match self.relay {
             Some(_) => self.call("stdin", json!({ "data": "", "eof": true }), true).await.map(drop),
             None => Ok(()),
         }
@@ -205,7 +173,10 @@ impl RemoteInput for Remote {
 
     /// It sends no signal, since Daytona's reach every descendant, also those that should live on.
     async fn leave(&self, has_ended: bool) -> Result<()> {
-        if has_ended { Ok(()) } else { tokio::try_join!(self.close(), self.report([flow::EVERYTHING; 2])).map(drop) }
+        match self.relay.as_ref().filter(|_| !has_ended) {
+            Some(relay) => tokio::try_join!(self.close(), self.clone().run(relay.release())).map(drop),
+            None => Ok(()),
+        }
     }
 }
 

@@ -1,12 +1,11 @@
 //! Rents, finds and returns sandboxes.
 
 use std::collections::{BTreeSet, HashMap};
-use std::net::Ipv4Addr;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt};
-use sandfan_cloud::settings::{OnExpiry, check_whole_cpus, seconds};
+use sandfan_cloud::settings::{AllowList, OnExpiry, SHORTEN, check_whole_cpus, seconds};
 use sandfan_cloud::{Launched, Once, Tags, Vendor};
 use sandfan_core::{
     Cancel, Capabilities, Capability, Error, ErrorKind, Network, Resources, Result, Snapshots, Spec, WorkspaceId,
@@ -100,12 +99,11 @@ impl Daytona {
         if network != Network::All {
             return Some(policy);
         }
-        for entry in &self.config.allow {
-            let (list, entry) = match entry.parse::<Ipv4Addr>() {
-                Ok(address) => ("allow_cidrs", format!("{address}/32")),
-                Err(_) => (if entry.contains('/') { "allow_cidrs" } else { "allow_domains" }, entry.clone()),
-            };
-            policy[list] = policy[list].as_array().into_iter().flatten().cloned().chain([entry.into()]).collect();
+        let AllowList { blocks, domains, .. } = AllowList::new(&self.config.allow);
+        for (list, entries) in [("allow_cidrs", blocks), ("allow_domains", domains)] {
+            if !entries.is_empty() {
+                policy[list] = entries.into();
+            }
         }
         (!self.config.allow.is_empty()).then_some(policy)
     }
@@ -136,10 +134,7 @@ impl Daytona {
             failure.advise(ErrorKind::NotFound, "set `image` to one of the project's, or give a tag, as in \"node:22\"")
         } else if is_about(&["timeout_seconds"]) {
             let needed = format_duration(self.lifetime(spec));
-            failure.advise(
-                ErrorKind::Unsupported,
-                format!("this one must last {needed}: shorten the task's `timeout` or the `lifetime`"),
-            )
+            failure.advise(ErrorKind::Unsupported, format!("this one must last {needed}: {SHORTEN}"))
         } else if is_about(&["cpu", "cores", "memory", "gpu"]) {
             failure.advise(ErrorKind::Unsupported, "change `cpus`, `memory` or `gpu`")
         } else {

@@ -18,6 +18,8 @@ pub struct DockerConfig {
     pub allow_sudo: bool,
     /// The daemon, as in `DOCKER_HOST`. By default it is found as the docker CLI finds it.
     pub host: Option<String>,
+    /// The numbers of the GPUs to hand out, each to one workspace at a time. Without it, containers share them all.
+    pub gpus: Vec<u32>,
     /// How much history a workspace gets.
     pub history: History,
     /// Whether Git LFS files get their content, where this machine has it. On by default.
@@ -36,6 +38,17 @@ impl DockerConfig {
 impl Default for DockerConfig {
     fn default() -> Self {
         let (image, user, host, history, include) = Default::default();
-        Self { image, devcontainer: false, user, pids: 4096, allow_sudo: false, host, history, lfs: true, include }
+        Self {
+            image,
+            devcontainer: false,
+            user,
+            pids: 4096,
+            allow_sudo: false,
+            host,
+            gpus: Vec::new(),
+            history,
+            lfs: true,
+            include,
+        }
     }
 }

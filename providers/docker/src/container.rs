@@ -41,6 +41,8 @@ pub(crate) struct Blueprint {
     pub(crate) image: String,
     pub(crate) user: Option<String>,
     pub(crate) env: Vec<String>,
+    /// The GPUs that were lent to this container, if the provider lends them.
+    pub(crate) gpus: Vec<u32>,
 }
 
 /// A container of ours.
@@ -94,7 +96,8 @@ fn describe(config: &DockerConfig, blueprint: &Blueprint, spec: &Spec) -> Contai
         ..Default::default()
     };
     let gpus = resources.gpu.iter().map(|gpu| DeviceRequest {
-        count: Some(gpu.count.get().into()),
+        count: blueprint.gpus.is_empty().then(|| gpu.count.get().into()),
+        device_ids: (!blueprint.gpus.is_empty()).then(|| blueprint.gpus.iter().map(u32::to_string).collect()),
         capabilities: Some(vec![vec!["gpu".into()]]),
         ..Default::default()
     });
@@ -213,4 +216,25 @@ pub(crate) async fn remove(client: &Docker, id: &WorkspaceId) -> Result<()> {
         }
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use sandfan_core::Source;
+
+    use super::*;
+
+    #[test]
+    fn lent_gpus_are_asked_for_by_number_and_others_by_count() {
+        let request = |gpus: &[u32]| {
+            let (spec, blueprint) = (
+                Spec::new(Source::Empty).gpu("2".parse().unwrap()),
+                Blueprint { gpus: gpus.into(), ..Default::default() },
+            );
+            let request = describe(&DockerConfig::default(), &blueprint, &spec).host_config?.device_requests?.pop()?;
+            Some((request.count, request.device_ids))
+        };
+        assert_eq!(request(&[]), Some((Some(2), None)));
+        assert_eq!(request(&[1, 3]), Some((None, Some(vec!["1".into(), "3".into()]))));
+    }
 }

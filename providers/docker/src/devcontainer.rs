@@ -108,7 +108,12 @@ impl DevContainer {
             variables.container.insert(name.clone(), value);
         }
         let user = remote_user.as_ref().or(container_user.as_ref()).map(|user| variables.fill(user));
-        Ok(Blueprint { image, user: user.filter(|user| !user.is_empty()), env: env.into_values().collect() })
+        Ok(Blueprint {
+            image,
+            user: user.filter(|user| !user.is_empty()),
+            env: env.into_values().collect(),
+            ..Blueprint::default()
+        })
     }
 
     /// Runs the hooks in their order. What they change in the work tree stays out of diffs.

@@ -4,11 +4,11 @@ use std::time::{Duration, Instant};
 
 use bollard::query_parameters::{ListImagesOptions, RemoveImageOptions};
 use sandfan_core::{
-    AnyWorkspace, Capabilities, Capability, Command, Error, ErrorKind, Network, Progress, Provider, Result, Snapshots,
-    Spec, Workspace, WorkspaceId, WorkspaceInfo, WorkspaceStatus, async_trait,
+    AnyWorkspace, Capabilities, Capability, Error, ErrorKind, Network, Progress, Provider, Result, Snapshots, Spec,
+    Workspace, WorkspaceId, WorkspaceInfo, WorkspaceStatus, async_trait,
 };
 use sandfan_git::{Code, CodeIn};
-use sandfan_process::IdLocks;
+use sandfan_process::{GpuSlots, IdLocks};
 use tokio::sync::{Mutex, OnceCell};
 
 use crate::container::{self, Blueprint};
@@ -35,6 +35,7 @@ struct Shared {
     devcontainer: OnceCell<Option<DevContainer>>,
     blueprint: Mutex<Option<(Result<Blueprint>, Instant)>>,
     turns: IdLocks,
+    gpus: GpuSlots,
 }
 
 impl DockerProvider {
@@ -50,7 +51,18 @@ impl DockerProvider {
         config.image.as_deref().map_or(Ok(()), image::check_name)?;
         let code_in = CodeIn::new().history(config.history).lfs(config.lfs).include(&config.include);
         let (daemon, devcontainer, blueprint, turns) = Default::default();
-        Ok(Self(Arc::new(Shared { project: project.into(), config, code_in, daemon, devcontainer, blueprint, turns })))
+        let daemon_names = ["DOCKER_HOST", "DOCKER_CONTEXT"].map(std::env::var_os);
+        let gpus = GpuSlots::new(&config.gpus, format!("{:?}", (KIND, &config.host, daemon_names)));
+        Ok(Self(Arc::new(Shared {
+            project: project.into(),
+            config,
+            code_in,
+            daemon,
+            devcontainer,
+            blueprint,
+            turns,
+            gpus,
+        })))
     }
 
     pub(crate) async fn daemon(&self) -> Result<&Daemon> {
@@ -98,7 +110,9 @@ impl DockerProvider {
             Some(name) => self.snapshot_blueprint(name).await?,
             None => spec.get_cancel().unless(self.blueprint(spec)).await?,
         };
-        match self.fill(spec, &blueprint, &code).await {
+        let exists = async |id, _| Ok(!container::find(client, Some(&id)).await?.is_empty());
+        let loan = self.0.gpus.borrow(spec, b"", exists).await?;
+        match self.fill(spec, &Blueprint { gpus: loan.devices.clone(), ..blueprint }, &code).await {
             Ok(workspace) => Ok(workspace),
             Err(error) => container::remove(client, id).await.and(Err(error)),
         }
@@ -124,7 +138,7 @@ impl DockerProvider {
                 }
                 _ => error,
             })?;
-            check_gpu_model(&workspace, spec).await?;
+            workspace.launcher.check_gpu_type(spec).await?;
             match self.devcontainer().await? {
                 Some(devcontainer) => devcontainer.run_hooks(&workspace, spec).await,
                 None => Ok(()),
@@ -149,21 +163,6 @@ impl DockerProvider {
     }
 }
 
-/// Docker hands out GPUs by count alone.
-async fn check_gpu_model(workspace: &DockerWorkspace, spec: &Spec) -> Result<()> {
-    let Some(model) = spec.get_resources().gpu.as_ref().and_then(|gpu| gpu.model.as_ref()) else { return Ok(()) };
-    let listing = workspace.exec(&Command::shell("nvidia-smi -L")).await?.stdout_text().to_lowercase();
-    let is_model =
-        |line: &str| line.split(|char: char| !char.is_alphanumeric()).any(|word| word.eq_ignore_ascii_case(model));
-    match listing.lines().next().is_some() && listing.lines().filter(|line| line.starts_with("gpu")).all(is_model) {
-        true => Ok(()),
-        false => Err(Error::new(
-            ErrorKind::Unsupported,
-            format!("this daemon gave no {model} GPU: ask for a count alone, to take any"),
-        )),
-    }
-}
-
 #[async_trait]
 impl Provider for DockerProvider {
     fn kind(&self) -> &'static str {
@@ -177,6 +176,7 @@ impl Provider for DockerProvider {
 
     fn validate(&self, spec: &Spec) -> Result<()> {
         spec.validate(&self.capabilities())?;
+        self.0.gpus.validate(spec)?;
         match spec.get_resources() {
             resources if resources.network == Network::None && !resources.ports.is_empty() => {
                 Err(Error::new(ErrorKind::Unsupported, "a container with no network cannot expose ports"))
@@ -206,7 +206,7 @@ impl Provider for DockerProvider {
     }
 
     async fn remove(&self, id: &WorkspaceId) -> Result<()> {
-        container::remove(&self.daemon().await?.client, id).await
+        container::remove(&self.daemon().await?.client, id).await.inspect(|()| self.0.gpus.give_back())
     }
 
     fn snapshots(&self) -> Option<&dyn Snapshots> {

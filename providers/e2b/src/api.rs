@@ -1,7 +1,7 @@
 //! The control plane's calls, and what they answer.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use jiff::Timestamp;
 use sandfan_cloud::settings::seconds;
@@ -17,6 +17,7 @@ use crate::account::Account;
 const DIALECT: Dialect = Dialect::new("E2B", judge);
 /// E2B takes about four seconds for each GiB of memory.
 const SAVE_TIME: Duration = Duration::from_secs(600);
+const WAIT_FOR_ROOM: Duration = Duration::from_secs(3600);
 
 fn judge(refusal: &Refusal) -> Option<Verdict> {
     let says = |text| refusal.message.contains(text);
@@ -118,8 +119,21 @@ impl Api {
 
     /// Resumes the sandbox if it is paused, and makes it last for `lifetime` or more, as far as the plan allows.
     pub(crate) async fn connect(&self, id: &str, lifetime: Duration) -> Result<(), Failure> {
-        let body = json!({ "timeout": seconds(lifetime) });
-        self.post_newest(&["sandboxes", id, "connect"], |request, _| request.json(&body).repeatable()).await.map(drop)
+        let (mut body, started) = (json!({ "timeout": seconds(lifetime) }), Instant::now());
+        loop {
+            let sent = body.clone();
+            match self.post_newest(&["sandboxes", id, "connect"], |request, _| request.json(&sent).repeatable()).await {
+                // It holds work, so it waits for room in the account as a create would.
+                Err(failure) if failure.error.kind() == ErrorKind::Quota && started.elapsed() < WAIT_FOR_ROOM => {
+                    tokio::time::sleep(Duration::from_secs(1)).await;
+                }
+                // Its saved memory is of no use, but its disk boots.
+                Err(failure) if is_unresponsive(&failure) && sent.get("memory").is_none() => {
+                    body["memory"] = false.into()
+                }
+                answer => return answer.map(drop),
+            }
+        }
     }
 
     /// Returns the sandbox and how long it has left, with no side effect.
@@ -183,4 +197,11 @@ impl Api {
 fn is_unknown_route(failure: &Failure) -> bool {
     failure.status() == Some(405)
         || ["method not allowed", "no matching operation"].iter().any(|text| failure.says(text))
+}
+
+fn is_unresponsive(failure: &Failure) -> bool {
+    failure
+        .refusal
+        .as_ref()
+        .is_some_and(|refusal| refusal.field("error_code") == "sandbox_snapshot_guest_agent_unresponsive")
 }

@@ -11,7 +11,7 @@ use sandfan_process::Layout;
 
 use crate::account::ENVD_PORT;
 use crate::api::{Api, Described};
-use crate::{E2bConfig, KIND, connect};
+use crate::{E2bConfig, KIND, OnExpiry, connect};
 
 /// Marks a sandbox whose ports anyone can reach.
 pub(crate) const PUBLIC_TAG: &str = "sandfan.public";
@@ -48,6 +48,7 @@ pub(crate) struct Shared {
     described: Described,
     /// How long it lasts after it has been woken.
     lifetime: Duration,
+    pauses_at_expiry: bool,
     pub(crate) layout: Layout,
     pub(crate) envd: Service,
 }
@@ -69,7 +70,14 @@ impl E2bMachine {
         let envd = envd.header("e2b-sandbox-id", id)?.header("e2b-sandbox-port", &ENVD_PORT.to_string())?;
         let envd = envd.credential("x-access-token", "", token, "the sandbox's access token")?;
         let layout = metadata.layout(&config.folder);
-        Ok(Self(Arc::new(Shared { api, described, lifetime: config.lifetime, layout, envd })))
+        Ok(Self(Arc::new(Shared {
+            api,
+            described,
+            lifetime: config.lifetime,
+            pauses_at_expiry: config.on_expiry == OnExpiry::Pause,
+            layout,
+            envd,
+        })))
     }
 
     fn id(&self) -> &str {
@@ -129,7 +137,11 @@ impl Machine for E2bMachine {
     async fn keep_alive(&self, until: SystemTime) -> Result<()> {
         let wanted = time_until(until);
         self.0.api.connect(self.id(), wanted).await.map_err(or_lost)?;
-        // E2B cuts the time down to the plan's limit, and reports success.
+        // E2B cuts the time down to the plan's limit, and reports success. A sandbox that is paused
+        // there loses nothing, and gets a new allowance when it is next used.
+        if self.0.pauses_at_expiry {
+            return Ok(());
+        }
         let (_, left) = self.describe().await?;
         if left + SLACK >= time_until(until) {
             return Ok(());

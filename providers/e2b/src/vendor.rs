@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use sandfan_cloud::settings::{SNAPSHOT_PREFIX, check_whole_cpus, seconds};
+use sandfan_cloud::settings::{SHORTEN, SNAPSHOT_PREFIX, check_whole_cpus, seconds};
 use sandfan_cloud::{Launched, Tags, Vendor};
 use sandfan_core::{
     Capabilities, Capability, Error, ErrorKind, Network, Result, Snapshots, Spec, WorkspaceId, WorkspaceInfo,
@@ -110,7 +110,7 @@ impl E2b {
             }
             ErrorKind::Unsupported if failure.says("Timeout") => {
                 let needed = format_duration(self.lifetime(spec));
-                let fix = "shorten the task's `timeout` or the `lifetime`, or move to a plan with longer sandboxes";
+                let fix = format!("{SHORTEN}; or move to a plan with longer sandboxes");
                 failure.advise(ErrorKind::Unsupported, format!("this one must last {needed}: {fix}"))
             }
             ErrorKind::InvalidInput if is_about_size && Size::of(spec) != Size::default() => {

@@ -25,6 +25,9 @@ pub struct SshConfig {
     /// The folder there that holds the workspaces: absolute, or relative to the home folder.
     /// `.sandfan` by default.
     pub root: Option<PathBuf>,
+    /// The numbers of the GPUs to hand out, each to one workspace at a time.
+    #[serde(default)]
+    pub gpus: Vec<u32>,
     /// How much history a workspace gets.
     #[serde(default)]
     pub history: History,
@@ -58,6 +61,7 @@ impl SshConfig {
             host_keys,
             ssh_config,
             root,
+            gpus: Vec::new(),
             history,
             lfs: true,
             include,

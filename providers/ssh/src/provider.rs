@@ -6,7 +6,7 @@ use sandfan_core::{
     AnyWorkspace, Capabilities, Capability, Provider, Result, Spec, Workspace, WorkspaceId, WorkspaceInfo, async_trait,
 };
 use sandfan_git::CodeIn;
-use sandfan_process::{Folders, Launcher, Shell};
+use sandfan_process::{Folders, GpuSlots, Launcher, Shell};
 
 use crate::pool::Pool;
 use crate::transport::Ssh;
@@ -21,6 +21,7 @@ struct Shared {
     pool: Arc<Pool>,
     folders: Folders,
     code_in: CodeIn,
+    gpus: GpuSlots,
 }
 
 impl SshProvider {
@@ -31,7 +32,8 @@ impl SshProvider {
         let root = config.root.as_deref().unwrap_or(Path::new(".sandfan"));
         let pool = Arc::new(Pool::new(config.clone()));
         let folders = Folders::new(KIND, Shell::new(Ssh(pool.clone())), root.strip_prefix("~").unwrap_or(root));
-        Ok(Self(Arc::new(Shared { host: config.host, pool, folders, code_in })))
+        let gpus = GpuSlots::new(&config.gpus, format!("{:?}", (KIND, &config.host, &config.user, config.port, root)));
+        Ok(Self(Arc::new(Shared { host: config.host, pool, folders, code_in, gpus })))
     }
 
     pub(crate) fn pool(&self) -> &Arc<Pool> {
@@ -42,7 +44,14 @@ impl SshProvider {
         self.validate(spec)?;
         let code = self.0.code_in.pack(spec).await?;
         spec.get_cancel().unless(self.check()).await?;
-        self.0.folders.create(spec, |launcher| async move { code.install(&launcher).await }).await
+        let Shared { folders, gpus, .. } = &*self.0;
+        let exists = async |id, _| Ok(folders.list().await?.iter().any(|info| info.id == id));
+        let _loan = gpus.borrow(spec, b"", exists).await?;
+        let fill = |launcher| async move {
+            code.install(&launcher).await?;
+            gpus.confine(launcher)?.check_gpu_type(spec).await
+        };
+        gpus.confine(folders.create(spec, fill).await?)
     }
 }
 
@@ -53,7 +62,12 @@ impl Provider for SshProvider {
     }
 
     fn capabilities(&self) -> Capabilities {
-        [Capability::Pty, Capability::Ports, Capability::Persistent].into()
+        let gpu = (!self.0.gpus.is_empty()).then_some(Capability::Gpu);
+        [Capability::Pty, Capability::Ports, Capability::Persistent].into_iter().chain(gpu).collect()
+    }
+
+    fn validate(&self, spec: &Spec) -> Result<()> {
+        spec.validate(&self.capabilities()).and_then(|()| self.0.gpus.validate(spec))
     }
 
     async fn check(&self) -> Result<()> {
@@ -71,11 +85,11 @@ impl Provider for SshProvider {
 
     async fn attach(&self, id: &WorkspaceId) -> Result<AnyWorkspace> {
         self.check().await?;
-        Ok(AnyWorkspace::new(SshWorkspace::new(self, self.0.folders.attach(id).await?)))
+        Ok(AnyWorkspace::new(SshWorkspace::new(self, self.0.gpus.confine(self.0.folders.attach(id).await?)?)))
     }
 
     async fn remove(&self, id: &WorkspaceId) -> Result<()> {
-        self.0.folders.remove(id).await
+        self.0.folders.remove(id).await.inspect(|()| self.0.gpus.give_back())
     }
 }
 

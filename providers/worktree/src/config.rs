@@ -10,6 +10,8 @@ pub struct WorktreeConfig {
     /// The folder that holds the worktrees: absolute, or relative to the repository's root.
     /// `.worktrees` by default.
     pub dir: PathBuf,
+    /// The numbers of the GPUs to hand out, each to one workspace at a time.
+    pub gpus: Vec<u32>,
     /// Whether Git LFS files get their content, where this machine has it. On by default.
     pub lfs: bool,
     /// `.gitignore` patterns of ignored files to copy in, besides those in `.worktreeinclude`.
@@ -18,6 +20,6 @@ pub struct WorktreeConfig {
 
 impl Default for WorktreeConfig {
     fn default() -> Self {
-        Self { dir: ".worktrees".into(), lfs: true, include: Vec::new() }
+        Self { dir: ".worktrees".into(), gpus: Vec::new(), lfs: true, include: Vec::new() }
     }
 }

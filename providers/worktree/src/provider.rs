@@ -1,4 +1,6 @@
+use std::ffi::OsString;
 use std::fs;
+use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -7,7 +9,7 @@ use sandfan_core::{
     WorkspaceInfo, WorkspaceStatus, async_trait, user_state_dir,
 };
 use sandfan_git::{Code, CodeIn, Repo};
-use sandfan_process::{IdLocks, Launcher, Layout, Local, Shell};
+use sandfan_process::{GpuSlots, IdLocks, Launcher, Layout, Local, Shell};
 use tokio::sync::OnceCell;
 
 use crate::record::{Record, ready_flag};
@@ -25,6 +27,7 @@ struct Shared {
     code_in: CodeIn,
     records: OnceCell<PathBuf>,
     turns: IdLocks,
+    gpus: GpuSlots,
 }
 
 impl WorktreeProvider {
@@ -39,6 +42,7 @@ impl WorktreeProvider {
             code_in,
             records,
             turns,
+            gpus: GpuSlots::new(&config.gpus, "this machine"),
         }))
     }
 
@@ -61,19 +65,23 @@ impl WorktreeProvider {
         let _turn = self.0.turns.lock(id).await;
         let state = self.state(id).await?;
         match Record::read(&state)? {
-            Some(record) if ready_flag(&state).exists() => return launcher(id, &record, &state),
+            Some(record) if ready_flag(&state).exists() => return self.launcher(id, &record, &state),
             Some(_) => self.clear(id).await?,
             None => {}
         }
         let code = self.0.code_in.pack_for_worktree(spec, &self.0.dir).await?;
+        // The loans of every repository are in one place, so each says where its workspace's record is.
+        let exists = async |_, state| Ok(Path::new(&OsString::from_vec(state)).exists());
+        let _loan = self.0.gpus.borrow(spec, state.as_os_str().as_encoded_bytes(), exists).await?;
         let record = self.reserve(spec, &code, &state)?;
         record.write(&state).inspect_err(|_| drop(trees::remove(record.work.path())))?;
         let fill = async {
-            let launcher = launcher(id, &record, &state)?;
+            let launcher = self.launcher(id, &record, &state)?;
             if let Some(repo) = code.shared_repo() {
                 repo.add_worktree(launcher.layout(), code.commit()).await?;
             }
             spec.get_cancel().unless(code.install(&launcher)).await?;
+            launcher.check_gpu_type(spec).await?;
             fs::write(ready_flag(&state), "").context(|| format!("cannot write to {}", state.display()))?;
             Ok(launcher)
         };
@@ -103,9 +111,13 @@ impl WorktreeProvider {
         Ok(Record::new(state, labels.clone(), &work, repository, settings))
     }
 
+    fn launcher(&self, id: &WorkspaceId, record: &Record, state: &Path) -> Result<Launcher> {
+        self.0.gpus.confine(launcher(id, record, state)?)
+    }
+
     pub(crate) async fn discard(&self, id: &WorkspaceId) -> Result<()> {
         let _turn = self.0.turns.lock(id).await;
-        self.clear(id).await
+        self.clear(id).await.inspect(|()| self.0.gpus.give_back())
     }
 
     /// The record goes last, so that a removal that is cut short can be listed and repeated.
@@ -148,7 +160,12 @@ impl Provider for WorktreeProvider {
     }
 
     fn capabilities(&self) -> Capabilities {
-        [Capability::Pty, Capability::Ports, Capability::Persistent].into()
+        let gpu = (!self.0.gpus.is_empty()).then_some(Capability::Gpu);
+        [Capability::Pty, Capability::Ports, Capability::Persistent].into_iter().chain(gpu).collect()
+    }
+
+    fn validate(&self, spec: &Spec) -> Result<()> {
+        spec.validate(&self.capabilities()).and_then(|()| self.0.gpus.validate(spec))
     }
 
     async fn check(&self) -> Result<()> {
@@ -184,7 +201,7 @@ impl Provider for WorktreeProvider {
     async fn attach(&self, id: &WorkspaceId) -> Result<AnyWorkspace> {
         let state = self.state(id).await?;
         match Record::read(&state)?.filter(|_| ready_flag(&state).exists()) {
-            Some(record) => Ok(AnyWorkspace::new(WorktreeWorkspace::new(self, launcher(id, &record, &state)?))),
+            Some(record) => Ok(AnyWorkspace::new(WorktreeWorkspace::new(self, self.launcher(id, &record, &state)?))),
             None => Err(Error::new(ErrorKind::NotFound, format!("there is no workspace {id}"))),
         }
     }

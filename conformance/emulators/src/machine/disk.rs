@@ -39,13 +39,18 @@ impl Disk {
             fs::create_dir_all(disk.folder.join(folder))?;
         }
         let files = [
-            ("etc/passwd", format!("{name}:x:{id}:{id}::{home}:/bin/bash\n")),
+            ("etc/passwd", format!("{name}:x:{id}:{id}::{home}:/bin/bash\nsshd:x:100:65534::/:/bin/false\n")),
             ("etc/group", format!("{name}:x:{id}:\n")),
             ("etc/hosts", "127.0.0.1 localhost sandbox\n".into()),
             ("etc/nsswitch.conf", "hosts: files\n".into()),
             ("vmstat", "oom_kill 0\n".into()),
         ];
         files.into_iter().try_for_each(|(path, content)| fs::write(disk.folder.join(path), content)).map(|()| disk)
+    }
+
+    /// Whether its machine has run out of memory.
+    pub(crate) fn has_oom_kill(&self) -> bool {
+        fs::read(self.folder.join("vmstat")).is_ok_and(|counts| counts != b"oom_kill 0\n")
     }
 
     /// Another disk with the same files. It follows no symlink.

@@ -1,4 +1,5 @@
-"""The first process of an emulated sandbox. Its one argument is a memory limit in bytes, or 0.
+"""The first process of an emulated sandbox. Its arguments are a memory limit in bytes, or 0,
+and who dies past it: the `largest` process or `all`.
 
 Stdin is a packet socket. A request is JSON, with a socket for the answers and any other descriptors.
 When stdin ends so does this process, and the kernel then kills the rest.
@@ -120,6 +121,8 @@ def enforce(limit: int, victims: set[int]) -> None:
         victims.add(victim)
         with open("/proc/vmstat", "w") as file:
             file.write(f"oom_kill {len(victims)}\n")
+        if sys.argv[2] == "all":
+            os._exit(0)
         kill(victim, signal.SIGKILL)
 
 

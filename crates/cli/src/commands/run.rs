@@ -49,6 +49,7 @@ fn load(args: &args::Run, repo: &Repo) -> Result<(Runner, Plan)> {
     let config = config.build()?;
 
     let mut runner = config.runner(repo.clone()).fail_fast(args.fail_fast).keep(args.keep);
+    runner = std::env::current_exe().into_iter().fold(runner, Runner::sandfan_program);
     runner = args.jobs.into_iter().fold(runner, |runner, jobs| runner.parallel(jobs.get()));
     runner = args.base.base.iter().fold(runner, Runner::base);
     if args.base.dirty {

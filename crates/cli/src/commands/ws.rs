@@ -7,6 +7,7 @@ mod find;
 mod list;
 mod reach;
 mod shell;
+mod ssh_config;
 
 use std::sync::Mutex;
 
@@ -30,6 +31,7 @@ pub(super) async fn dispatch(command: Ws, json: bool) -> Exit {
         Ws::Shell(args) => shell::shell(args).await.map_err(as_exec),
         Ws::Cp(args) => reach::cp(args).await,
         Ws::Url { target, port } => reach::url(target, port, json).await,
+        Ws::SshConfig(target) => ssh_config::ssh_config(target, json).await,
         Ws::Checkpoint(target) => checkpoint::create(target, json).await,
         Ws::Restore { target, checkpoint, discard } => checkpoint::restore(target, &checkpoint, discard, json).await,
         Ws::Diff(target) => diff(target, json).await,

@@ -6,6 +6,7 @@ mod bad_input;
 mod conformance;
 mod display;
 mod docker;
+mod gpus;
 mod plans;
 mod reach;
 mod repositories;

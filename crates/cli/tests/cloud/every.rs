@@ -40,6 +40,7 @@ macro_rules! every_cloud {
             a_job_resumes_by_offset_whatever_befalls_its_stream,
             a_listing_has_every_page_and_tells_owners_apart,
             a_workspace_by_hand_is_reached_from_other_processes,
+            a_workspace_that_does_not_open_is_not_destroyed_unasked,
         );
     };
     ($facts:expr; $($name:ident,)*) => {$(
@@ -231,6 +232,16 @@ pub(crate) async fn a_workspace_by_hand_is_reached_from_other_processes(facts: F
     rig.assert_empty();
     let stored = rig.project.sh("find .git/sandfan -type f -exec cat {} +");
     assert!(!stored.contains(&rig.cloud.environment()[facts.key_variable]));
+}
+
+pub(crate) async fn a_workspace_that_does_not_open_is_not_destroyed_unasked(facts: Facts) {
+    let rig = rig!(facts.vendor);
+    rig.run(&["ws", "create", "--provider", &rig.kind, "--name", "try"]).exits(0);
+    rig.run(&["ws", "exec", "try", "--", "sh", "-c", "echo more >>README; rm ../state/ready"]).exits(0);
+    rig.run(&["ws", "destroy", "try"]).exits(1).says(["nothing was removed", "--discard"]);
+    rig.only_sandbox();
+    rig.run(&["ws", "destroy", "--discard", "try"]).exits(0);
+    rig.assert_empty();
 }
 
 /// Makes every call that any provider has, for the vendor's SDK to vouch for. Returns the workspace.

@@ -5,6 +5,7 @@
 mod every;
 mod daytona;
 mod e2b;
+mod modal;
 mod sprites;
 
 use std::process::Command;
@@ -79,8 +80,12 @@ impl Rig {
 
     /// Runs the checks whose names hold `filter`. None may be skipped but `skipped`.
     async fn conform(&self, keys: &str, filter: &str, skipped: &[&str]) {
+        self.conform_with(Suite::new(self.provider(keys)), filter, skipped).await;
+    }
+
+    async fn conform_with(&self, suite: Suite, filter: &str, skipped: &[&str]) {
         let filter = std::env::var("SANDFAN_CHECKS").unwrap_or(filter.into());
-        let suite = Suite::new(self.provider(keys)).parallel(8).reach(self.cloud.url()).filter(&filter);
+        let suite = suite.parallel(8).reach(self.cloud.url()).filter(&filter);
         let report = suite.timeout(Duration::from_secs(400)).run(|check| println!("{check}")).await;
         let mut passed_over = report.checks.iter().filter(|check| check.status == CheckStatus::Skipped);
         assert!(report.passed() && passed_over.all(|check| skipped.contains(&check.name.as_str())), "{report}");

@@ -61,6 +61,16 @@ sf_empty_blob() {
   sf_git hash-object --stdin </dev/null
 }
 
+# sf_regular [BYTES]: prints those of $sf_tmp/candidates that are regular files, and larger than that.
+sf_regular() {
+  [ -s "$sf_tmp/candidates" ] || return 0
+  # shellcheck disable=SC2016
+  xargs -0 -n 500 sh -c '
+    for path; do set -- "$@" "./$path"; shift; done
+    find "$@" -prune -type f ${0:+-size "+$0c"} -exec sh -c '\''for path; do printf "%s\0" "${path#./}"; done'\'' sh {} +
+    :' "$1" <"$sf_tmp/candidates" 2>/dev/null
+}
+
 # Writes the new, uncommitted files above $sf_max_size to $sf_tmp/large.
 sf_find_large() {
   : >"$sf_tmp/large"
@@ -69,12 +79,18 @@ sf_find_large() {
     [ ! -s "$sf_tmp/new" ] || sf_git ls-files -z -o --exclude-standard
     sf_git diff-index --cached -z --name-only --no-renames --diff-filter=A "${sf_head:-$sf_base}" --
   } >"$sf_tmp/candidates"
-  [ -s "$sf_tmp/candidates" ] || return 0
-  # shellcheck disable=SC2016
-  xargs -0 -n 500 sh -c '
-    for path; do set -- "$@" "./$path"; shift; done
-    find "$@" -prune -type f -size "+$0c" -exec sh -c '\''for path; do printf "%s\0" "${path#./}"; done'\'' sh {} +
-    :' "$sf_max_size" <"$sf_tmp/candidates" >"$sf_tmp/large" 2>/dev/null
+  sf_regular "$sf_max_size" >"$sf_tmp/large"
+}
+
+# Writes the files that $sf_artifacts match to $sf_tmp/artifacts, and those that the base lacks to $sf_tmp/outputs.
+sf_find_artifacts() {
+  : >"$sf_tmp/artifacts" >"$sf_tmp/outputs"
+  [ -n "$sf_artifacts" ] || return 0
+  eval "set -- $sf_artifacts"
+  sf_git ls-files -z -c -o -- "$@" >"$sf_tmp/candidates" && sf_regular "" >"$sf_tmp/artifacts" || return
+  {
+    sf_git ls-files -z -o -- "$@" && sf_git diff-index --cached -z --name-only --no-renames --diff-filter=A "$sf_base" -- "$@"
+  } >"$sf_tmp/candidates" && sf_regular "" >"$sf_tmp/outputs"
 }
 
 # Adds everything but the paths in $sf_tmp/held, which are pinned meanwhile so that git never reads them.
@@ -95,9 +111,9 @@ sf_stage_once() {
   [ -e "$sf_tmp/index" ] || [ -z "$sf_head" ] || sf_git read-tree "$sf_head" || return
   sf_git ls-files -v -s >"$sf_tmp/entries" || return
   [ -n "$sf_keep_flags" ] || sf_clear_flags || return
-  sf_sort_links && sf_open_nested && sf_find_large || return
-  if [ -s "$sf_tmp/large" ] || [ -s "$sf_included" ]; then
-    cat "$sf_tmp/large" "$sf_included" >"$sf_tmp/held" 2>/dev/null
+  sf_sort_links && sf_open_nested && sf_find_large && sf_find_artifacts || return
+  if [ -s "$sf_tmp/large" ] || [ -s "$sf_tmp/outputs" ] || [ -s "$sf_included" ]; then
+    cat "$sf_tmp/large" "$sf_tmp/outputs" "$sf_included" >"$sf_tmp/held" 2>/dev/null
   fi
   sf_add
 }

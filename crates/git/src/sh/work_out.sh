@@ -105,7 +105,7 @@ sf_list_off_head | while read -r sf_label sf_other; do sf_rescue_commit "$sf_lab
 
 echo "$sf_base $sf_result $sf_tree" >"$sf_tmp/ids"
 for sf_file in files patch pack touched included; do : >"$sf_tmp/$sf_file"; done
-set -- ids large rescued files patch pack touched included
+set -- ids large artifacts rescued files patch pack touched included
 if [ "$sf_result" != "$sf_base" ]; then
   sf_diff() {
     sf_git diff-tree -r --no-renames --no-ext-diff --no-textconv --ignore-submodules=none "$@" "$sf_base" "$sf_tree"

@@ -12,7 +12,7 @@ use super::{SpooledJob, parse_end};
 use crate::Reader;
 use crate::call::Call;
 use crate::frames::{Deframer, garbled};
-use crate::shell::{backoff, drain};
+use crate::shell::{backoff, drain, may_pass};
 
 const HANGUP: &str = include_str!("../sh/hangup.sh");
 /// How often to look again for output that an ended job's spooler has yet to write. The pauses
@@ -29,7 +29,7 @@ impl Patience {
 
     /// Pauses before another try, or gives `error` back.
     async fn endure(&mut self, error: Error) -> Result<()> {
-        let pause = self.0.next().filter(|_| error.is_retryable()).ok_or(error)?;
+        let pause = self.0.next().filter(|_| may_pass(&error)).ok_or(error)?;
         tokio::time::sleep(pause).await;
         Ok(())
     }

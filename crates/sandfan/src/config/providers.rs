@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use sandfan_core::text::one_line;
+use sandfan_core::text::suggest;
 use sandfan_core::{AnyProvider, Error, Labels, Result};
-use sandfan_runner::suggest;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use sandfan_core::{Gpu, Network};
-use sandfan_runner::Plan;
+use sandfan_runner::{AgentOn, Plan};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use toml::Spanned;
@@ -80,6 +80,9 @@ task_table! {
     gpu: Parsed<Gpu>,
     network: Network,
     ports: Vec<u16>,
+    artifacts: Names,
+    agent_on: AgentOn,
+    matrix: BTreeMap<Spanned<String>, Vec<Parsed<String>>>,
 }
 
 impl TaskTable {

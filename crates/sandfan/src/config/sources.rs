@@ -9,8 +9,8 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use sandfan_core::text::one_line;
+use sandfan_core::text::suggest;
 use sandfan_core::{Context, Error, ErrorKind, Result};
-use sandfan_runner::suggest;
 use serde::de::{DeserializeOwned, IntoDeserializer};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};

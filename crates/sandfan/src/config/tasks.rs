@@ -36,6 +36,14 @@ impl Config {
         task = value(table.verify).into_iter().filter(|line| !line.is_empty()).fold(task, Task::verify);
         task = value(table.timeout).into_iter().fold(task, |task, limit| task.timeout(limit.0));
         task = value(table.max_file_size).into_iter().fold(task, |task, size| task.max_file_size(size.0));
+        task = value(table.artifacts).into_iter().flat_map(|globs| globs.0).fold(task, Task::artifact);
+        task = value(table.agent_on).into_iter().fold(task, Task::agent_on);
+        let mut matrix: Vec<_> = value(table.matrix).into_iter().flatten().collect();
+        // Ids follow the order in which the names were written.
+        matrix.sort_by_key(|(name, _)| name.span().start);
+        task = matrix
+            .into_iter()
+            .fold(task, |task, (name, values)| task.matrix(name.into_inner(), values.into_iter().map(|text| text.0)));
         let env = [self.defaults.env.clone(), table.env].into_iter().filter_map(value).flatten();
         task = env.fold(task, |task, (name, text)| task.env(name, text.0));
 

@@ -1,5 +1,5 @@
 use sandfan::runner::{RunState, Runs, Saved, Workspaces};
-use sandfan::{Error, ErrorKind, Provider, Result, Workspace};
+use sandfan::{Error, ErrorKind, Provider, Result, Workspace, WorkspaceStatus};
 use serde_json::json;
 
 use super::find::Found;
@@ -55,13 +55,17 @@ fn refuse_if_at_work(found: &Found) -> Result<()> {
 async fn save(found: &Found, workspaces: Option<&Workspaces>) -> Result<Saved> {
     let workspace = match found.attach().await {
         Err(error) if error.kind() == ErrorKind::NotFound => {
-            // If it is listed all the same, its create was cut short, so it holds no work.
-            let is_listed = found.provider.list().await?.iter().any(|info| info.id == found.id);
-            let elsewhere = format!(
-                "`{}` does not have it: did it expire, or has its daemon, host or account changed?",
-                found.provider_name
-            );
-            return is_listed.then(Saved::default).ok_or_else(|| Error::other(elsewhere));
+            let name = &found.provider_name;
+            return match found.provider.list().await?.iter().find(|info| info.id == found.id).map(|info| info.status) {
+                // Its create was cut short, so it holds no work.
+                Some(WorkspaceStatus::Incomplete) => Ok(Saved::default()),
+                Some(_) => Err(Error::other(
+                    "it is there but does not open: its create was cut short, or its state folder is damaged",
+                )),
+                None => Err(Error::other(format!(
+                    "`{name}` does not have it: did it expire, or has its daemon, host or account changed?"
+                ))),
+            };
         }
         attached => attached?,
     };

@@ -1,7 +1,7 @@
 use std::io::IsTerminal;
 
 use futures::TryStreamExt;
-use sandfan::{Chunk, Command, ExitCause, ExitStatus, Process, ProcessHandle, Result, Workspace};
+use sandfan::{AnyWorkspace, Chunk, Command, Error, ExitCause, ExitStatus, Process, ProcessHandle, Result, Workspace};
 use serde_json::json;
 use tokio::io::AsyncWriteExt;
 
@@ -12,10 +12,25 @@ use crate::output::{Tone, note, print_json, write_data};
 use crate::signals::Interrupts;
 
 pub(super) async fn exec(args: Exec, json: bool) -> Exit {
-    let workspace = Found::look_up(args.target).await?.attach().await?;
     let mut argv = args.argv.into_iter();
     let mut command = Command::new(argv.next().unwrap_or_default()).args(argv);
     command = args.cwd.into_iter().fold(args.timeout.into_iter().fold(command, Command::timeout), Command::cwd);
+    for name in args.env {
+        Command::validate_env_name(&name)?;
+        let value = std::env::var_os(&name)
+            .ok_or_else(|| Error::invalid(format!("{name} is not set, so --env cannot pass it on")))?;
+        command = command.env(name, value);
+    }
+    let found = Found::look_up(args.target).await?;
+    let workspace = found.attach().await?;
+    let Some(remote) = found.remote().await? else { return run(&workspace, command, json).await };
+    found.sync(&workspace, &remote).await?;
+    let ran = run(&remote, command, json).await;
+    let synced = found.sync(&workspace, &remote).await;
+    ran.and_then(|code| Ok(synced.map(|()| code)?))
+}
+
+async fn run(workspace: &AnyWorkspace, command: Command, json: bool) -> Exit {
     // Reading a terminal would stop us in the background, and take keys meant for the user's shell.
     let has_input = !std::io::stdin().is_terminal();
     let interrupts = Interrupts::catch()?;

@@ -6,6 +6,7 @@ use sandfan::{AnyProvider, AnyWorkspace, Config, Error, ErrorKind, Provider, Rep
 
 use crate::args::Target;
 use crate::exit::Failure;
+use crate::output::{Tone, note};
 use crate::project;
 
 pub(super) struct Found {
@@ -34,6 +35,23 @@ impl Found {
 
     pub(super) async fn attach(&self) -> Result<AnyWorkspace> {
         self.provider.attach(&self.id).await
+    }
+
+    /// The workspace that runs this one's commands, if this is an agent's on the host.
+    pub(super) async fn remote(&self) -> Result<Option<AnyWorkspace>, Failure> {
+        let Some(pairing) = self.record.as_ref().and_then(|record| record.pairing.as_ref()) else { return Ok(None) };
+        Ok(Some(Self::look_up(Target { id: pairing.remote.to_string(), provider: None }).await?.attach().await?))
+    }
+
+    /// Makes the files of this workspace, `host`, and of its remote one alike.
+    pub(super) async fn sync(&self, host: &AnyWorkspace, remote: &AnyWorkspace) -> Result<()> {
+        let Some((repo, record)) = self.repo.clone().zip(self.record.as_ref()) else { return Ok(()) };
+        Workspaces::new(repo)
+            .sync(record, host, remote)
+            .await?
+            .iter()
+            .for_each(|notice| note(Tone::Warning, "warning:", notice));
+        Ok(())
     }
 }
 

@@ -1,0 +1,107 @@
+//! gRPC's frames and statuses.
+
+use std::io;
+
+use base64::Engine;
+use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD};
+use bytes::{Buf, Bytes, BytesMut};
+use futures::stream::BoxStream;
+use futures::{Stream, StreamExt, TryStreamExt, stream};
+use http_body_util::{BodyExt, StreamBody};
+use hyper::HeaderMap;
+use hyper::body::Frame;
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use serde_json::{Value, json};
+
+use super::protobuf::{decode, encode};
+use crate::call::{Reply, reply, with_header};
+
+#[derive(Clone, Copy)]
+pub(super) enum Code {
+    InvalidArgument = 3,
+    NotFound = 5,
+    AlreadyExists = 6,
+    ResourceExhausted = 8,
+    FailedPrecondition = 9,
+    Unimplemented = 12,
+    Internal = 13,
+    Unauthenticated = 16,
+}
+
+pub(super) struct Status {
+    code: Code,
+    message: String,
+    retry_after: Option<f32>,
+}
+
+pub(super) type Outcome<T = Value> = Result<T, Status>;
+
+impl Code {
+    pub(super) fn because(self, message: impl Into<String>) -> Status {
+        Status { code: self, message: message.into(), retry_after: None }
+    }
+}
+
+impl From<io::Error> for Status {
+    fn from(error: io::Error) -> Self {
+        Code::Internal.because(error.to_string())
+    }
+}
+
+impl Status {
+    pub(super) fn throttled() -> Self {
+        Self { retry_after: Some(0.3), ..Code::ResourceExhausted.because("Rate limit exceeded") }
+    }
+
+    /// A reply that is only trailers.
+    pub(super) fn reply(self) -> Reply {
+        let (code, empty) = (self.code as u8, reply(200, "application/grpc", ""));
+        let message = utf8_percent_encode(&self.message, NON_ALPHANUMERIC).to_string();
+        let refusal = with_header(with_header(empty, "grpc-status", &code.to_string()), "grpc-message", &message);
+        let Some(seconds) = self.retry_after else { return refusal };
+        let policy = BASE64_STANDARD.encode(encode("RPCRetryPolicy", &json!({ "retry_after_secs": seconds })));
+        let detail = json!({ "type_url": "type.modal.com/modal.client.RPCRetryPolicy", "value": policy });
+        let status = encode("RPCStatus", &json!({ "code": code, "message": self.message, "details": [detail] }));
+        with_header(refusal, "grpc-status-details-bin", &BASE64_STANDARD_NO_PAD.encode(status))
+    }
+}
+
+/// A reply of encoded messages, which ends in success.
+pub(super) fn replies(messages: impl Stream<Item = Vec<u8>> + Send + 'static) -> Reply {
+    let frame = |message: Vec<u8>| {
+        Frame::data(Bytes::from([&[0][..], &(message.len() as u32).to_be_bytes(), &message].concat()))
+    };
+    let success = HeaderMap::from_iter([(hyper::header::HeaderName::from_static("grpc-status"), 0.into())]);
+    let frames = messages.map(frame).chain(stream::iter([Frame::trailers(success)])).map(Ok);
+    reply(200, "application/grpc", "").map(|_| StreamBody::new(frames).boxed_unsync())
+}
+
+/// The messages of one call.
+pub(super) struct Requests {
+    kind: String,
+    body: BoxStream<'static, io::Result<Bytes>>,
+    buffer: BytesMut,
+}
+
+impl Requests {
+    pub(super) fn new(rpc: &str, body: BoxStream<'static, io::Result<Bytes>>) -> Self {
+        Self { kind: format!("{rpc}Request"), body, buffer: BytesMut::new() }
+    }
+
+    pub(super) async fn next(&mut self) -> Outcome {
+        loop {
+            let length = self.buffer.get(1..5).map(|mut length| 5 + length.get_u32() as usize);
+            if let Some(length) = length.filter(|&length| length <= self.buffer.len()) {
+                let message = decode(&self.kind, &self.buffer.split_to(length)[5..]);
+                return message.ok_or_else(|| Code::InvalidArgument.because("malformed message"));
+            }
+            let piece = self.body.try_next().await?;
+            self.buffer.extend_from_slice(&piece.ok_or_else(|| Code::InvalidArgument.because("a message is missing"))?);
+        }
+    }
+
+    /// Reads to the end of the request, so that the stream need not be reset.
+    pub(super) async fn finish(&mut self) {
+        while let Some(Ok(_)) = self.body.next().await {}
+    }
+}

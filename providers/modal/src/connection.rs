@@ -1,0 +1,45 @@
+//! HTTP/2 connections, through the environment's proxy.
+
+use std::time::Duration;
+
+use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::client::legacy::connect::proxy::Tunnel;
+use hyper_util::client::proxy::matcher::Matcher;
+use sandfan_core::{Error, Result};
+use sandfan_http::Address;
+use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint};
+
+const CONNECT_TIME: Duration = Duration::from_secs(15);
+const PING_EVERY: Duration = Duration::from_secs(30);
+const PING_TIME: Duration = Duration::from_secs(20);
+const WINDOW: u32 = 4 << 20;
+
+/// A channel that connects when it is first used, and again whenever it has to.
+pub(crate) fn channel(address: &Address, authorities: &[Vec<u8>]) -> Result<Channel> {
+    let unusable = |error| Error::other(format!("cannot set up a connection to {address}")).with_source(error);
+    let mut endpoint = Endpoint::from_shared(address.origin())
+        .map_err(unusable)?
+        .connect_timeout(CONNECT_TIME)
+        .http2_keep_alive_interval(PING_EVERY)
+        .keep_alive_timeout(PING_TIME)
+        .initial_stream_window_size(WINDOW)
+        .initial_connection_window_size(16 * WINDOW);
+    if address.is_secure() {
+        let tls =
+            ClientTlsConfig::new().with_native_roots().ca_certificates(authorities.iter().map(Certificate::from_pem));
+        endpoint = endpoint.tls_config(tls).map_err(unusable)?;
+    }
+    let is_direct =
+        address.is_loopback() || std::env::var_os("MODAL_DISABLE_API_PROXY").is_some_and(|value| value == "1");
+    let Some(proxy) = Matcher::from_env().intercept(endpoint.uri()).filter(|_| !is_direct) else {
+        return Ok(endpoint.connect_lazy());
+    };
+    if proxy.uri().scheme_str() != Some("http") {
+        return Err(Error::invalid("Modal is reached only through an http:// proxy: change it, or set NO_PROXY"));
+    }
+    let mut connector = HttpConnector::new();
+    connector.set_nodelay(true);
+    let tunnel =
+        proxy.basic_auth().into_iter().cloned().fold(Tunnel::new(proxy.uri().clone(), connector), Tunnel::with_auth);
+    Ok(endpoint.connect_with_connector_lazy(tunnel))
+}
