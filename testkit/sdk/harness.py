@@ -51,7 +51,9 @@ def fetch(url, headers=None):
     assert parts.hostname.endswith(".localhost"), url
     local = parts._replace(scheme="http", netloc=f"127.0.0.1:{parts.port}").geturl()
     try:
-        with urllib.request.urlopen(urllib.request.Request(local, headers={"Host": parts.netloc, **(headers or {})})) as r:
+        with urllib.request.urlopen(
+            urllib.request.Request(local, headers={"Host": parts.netloc, **(headers or {})})
+        ) as r:
             return r.status, r.read()
     except urllib.error.HTTPError as error:
         return error.code, error.read()

@@ -133,7 +133,9 @@ def compare_field(field, number, rust_type, kinds, enums):
         assert kinds == f'enumeration = "{field.enum_type.name}"', field.full_name
         enums[field.enum_type.name] = field.enum_type
     else:
-        assert field.type == getattr(FieldDescriptor, f"TYPE_{re.match(r'[a-z0-9]+', kinds)[0].upper()}"), field.full_name
+        assert field.type == getattr(FieldDescriptor, f"TYPE_{re.match(r'[a-z0-9]+', kinds)[0].upper()}"), (
+            field.full_name
+        )
         # We never send empty data in a stream, so its presence needs no mark.
         is_streamed = field.full_name.endswith("StreamRequest.data")
         assert field.has_presence == ("optional" in kinds) or is_streamed, field.full_name

@@ -26,6 +26,7 @@ use crate::{Sandbox, proxy};
 pub(crate) const QUIRKS: &[(&str, &str)] = &[
     ("old-server", "a server of August 2026: no v2 create or connect, no idempotency keys, no sizes, no retention"),
     ("old-envd", "templates with envd 0.4.3: no CloseStdin, no raw upload, no snapshots"),
+    ("frozen-envd", "on a current server, envd does not respond at a pause, so the sandbox resumes only from its disk"),
 ];
 const KEY: &str = "e2b_0000000000000000000000000000000000000000";
 const ENVD_PORT: u16 = 49983;

@@ -27,6 +27,7 @@ checks![
     a_large_change_arrives,
     the_options_set_the_message_the_patch_and_the_limit,
     new_files_past_the_size_limit_are_left_behind_by_name,
+    artifacts_are_named_and_stay_out_of_the_tree,
     by_products_stay_out_until_they_are_changed,
     git_finds_no_repository_above_the_work_tree,
     a_submodule_that_exists_only_here_arrives_as_files,
@@ -255,6 +256,25 @@ async fn new_files_past_the_size_limit_are_left_behind_by_name(cx: Cx) -> Outcom
     let left: Vec<_> = diff.left_behind.iter().map(|left| (left.path.to_str(), left.reason)).collect();
     ensure_eq!(left, ["-new file", "staged"].map(|path| (Some(path), LeftBehindReason::TooLarge)));
     ensure_eq!(workspace.files().read(&diff.left_behind[0].rescue).await?.len(), 1001);
+    Ok(())
+}
+
+async fn artifacts_are_named_and_stay_out_of_the_tree(cx: Cx) -> Outcome {
+    let workspace = cx.fresh().await?;
+    let edits = "mkdir -p out/deep build; for file in 'out/a b' out/deep/c build/ignored.bin code; do echo $file >\"$file\"; done
+        git add 'out/a b'; ln -s ../version out/link";
+    sh(&workspace, edits).await?;
+    let diff = workspace.fetch_diff_with(&DiffOptions::default().artifacts(["out/**", "**/*.bin"])).await?;
+    ensure_eq!(paths(&diff), ["code", "out/link"]);
+    for name in ["build/ignored.bin", "out/a b", "out/deep/c"] {
+        let left = diff.left_behind.iter().find(|left| left.path.to_str() == Some(name));
+        ensure_eq!(left.map(|left| left.reason), Some(LeftBehindReason::Artifact));
+        ensure_eq!(
+            workspace.files().read(left.map_or(name.as_ref(), |left| left.rescue.as_path())).await?,
+            format!("{name}\n")
+        );
+    }
+    ensure!(diff.left_behind.iter().all(|left| !left.path.ends_with("link")), "a symlink is taken for an artifact");
     Ok(())
 }
 

@@ -1,16 +1,17 @@
 //! Shows a run: live on a terminal, as labelled lines in a pipe, and as a table at the end.
 
 mod board;
+mod steps;
 mod summary;
 
 use std::collections::HashSet;
 use std::io::IsTerminal;
-use std::time::{Duration, Instant};
 
 use futures::StreamExt;
 use sandfan::runner::{Event, Phase, Run, RunState, TaskStatus};
 
 use self::board::Board;
+pub(crate) use self::steps::Steps;
 pub(crate) use self::summary::summarise;
 use crate::output::{Tone, note};
 
@@ -23,31 +24,24 @@ fn tone(status: TaskStatus) -> Tone {
     }
 }
 
-/// Keeps quick steps, and most of a slow one's news, out of a log.
-pub(crate) struct Throttle(Instant);
-
-impl Throttle {
-    pub(crate) fn new() -> Self {
-        Self(Instant::now())
-    }
-
-    pub(crate) fn is_due(&mut self) -> bool {
-        let is_due = self.0.elapsed() > Duration::from_secs(2);
-        if is_due {
-            self.0 = Instant::now();
-        }
-        is_due
+/// Shows the run's events on stderr until it ends.
+pub(crate) async fn watch(run: Run) -> RunState {
+    let steps = Steps::default();
+    tokio::select! {
+        state = show_events(run, &steps) => state,
+        never = steps.show() => match never {},
     }
 }
 
-/// Shows the run's events on stderr until it ends.
-pub(crate) async fn watch(mut run: Run) -> RunState {
+async fn show_events(mut run: Run, steps: &Steps) -> RunState {
     let is_capable = std::env::var_os("TERM").is_some_and(|term| term != "dumb");
     let mut board = (std::io::stderr().is_terminal() && is_capable).then(Board::new);
     // Every task of a run gets the same warnings about the code.
     let mut said = HashSet::new();
-    let mut progress = Throttle::new();
     while let Some(event) = run.next().await {
+        if let Event::Phase { task, .. } | Event::TaskEnded { task, .. } = &event {
+            steps.end(&format!("[{task}]"));
+        }
         let line = match &event {
             Event::RunStarted { tasks, base, .. } => {
                 let count = if tasks.len() == 1 { "1 task".into() } else { format!("{} tasks", tasks.len()) };
@@ -67,10 +61,11 @@ pub(crate) async fn watch(mut run: Run) -> RunState {
             Event::Phase { task, phase: phase @ (Phase::Prepare | Phase::Verify), .. } => {
                 Some((Tone::Plain, format!("[{task}]"), phase.to_string()))
             }
-            Event::Progress { .. } if !progress.is_due() => None,
-            Event::Activity { task, text, .. } | Event::Progress { task, text, .. } => {
-                Some((Tone::Plain, format!("[{task}]"), text.clone()))
+            Event::Progress { task, text, .. } => {
+                steps.begin(format!("[{task}]"), text.clone());
+                None
             }
+            Event::Activity { task, text, .. } => Some((Tone::Plain, format!("[{task}]"), text.clone())),
             _ => None,
         };
         let say = line.map(|(tone, label, text)| move || note(tone, &label, text));

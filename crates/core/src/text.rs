@@ -55,7 +55,7 @@ pub fn suggest<'a>(unknown: &str, known: impl IntoIterator<Item = &'a str>) -> S
     let known: Vec<_> = known.into_iter().collect();
     let unknown: String = unknown.to_lowercase().chars().take(100).collect();
     let likeness = |name: &str| strsim::normalized_damerau_levenshtein(&unknown, &name.to_lowercase());
-    match known.iter().map(|name| (likeness(name), name)).max_by(|one, other| one.0.total_cmp(&other.0)) {
+    match known.iter().rev().map(|name| (likeness(name), name)).max_by(|one, other| one.0.total_cmp(&other.0)) {
         Some((likeness, name)) if likeness >= 0.6 => format!("did you mean `{name}`?"),
         Some(_) if known.len() > 30 => format!("the choices include {}", known[..30].join(", ")),
         Some(_) => format!("the choices are {}", known.join(", ")),

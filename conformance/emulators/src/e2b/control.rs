@@ -40,9 +40,9 @@ impl E2b {
                 Ok(empty(204))
             }
             ("POST", ["v2", "sandboxes", id, "connect"]) if has_v2 => {
-                self.connect(id, self.timeout(&body["timeout"], Some(300))?)
+                self.connect(id, self.timeout(&body["timeout"], Some(300))?, &body)
             }
-            ("POST", ["sandboxes", id, "connect"]) => self.connect(id, self.timeout(&body["timeout"], None)?),
+            ("POST", ["sandboxes", id, "connect"]) => self.connect(id, self.timeout(&body["timeout"], None)?, &body),
             ("POST", ["sandboxes", id, "timeout"]) => self.set_end(id, body["timeout"].as_u64().unwrap_or(0), true),
             ("POST", ["sandboxes", id, "refreshes"]) => {
                 self.set_end(id, body["duration"].as_u64().unwrap_or(0).max(15), false)
@@ -142,7 +142,7 @@ impl E2b {
         Ok(empty(204))
     }
 
-    fn connect(&self, id: &str, timeout: Duration) -> Answer {
+    fn connect(&self, id: &str, timeout: Duration, body: &Value) -> Answer {
         let vm = self.find(id)?;
         if !vm.life().is_paused {
             self.move_end(&vm, timeout, false);
@@ -150,6 +150,13 @@ impl E2b {
         }
         if !self.world.has_room(self.running()) {
             return Err(self.full());
+        }
+        if body["memory"] == false {
+            vm.machine.signal(-1, rustix::process::Signal::KILL);
+        } else if self.world.has_quirk("frozen-envd") && !self.world.has_quirk("old-server") {
+            let (message, code) =
+                ("The sandbox can only be resumed from its disk", "sandbox_snapshot_guest_agent_unresponsive");
+            return Ok(json(409, json!({ "code": 409, "message": message, "error_code": code })));
         }
         let now = self.world.now();
         *vm.life.locked() = Life { started: now, end: now + timeout, is_paused: false, run: Default::default() };

@@ -101,12 +101,12 @@ impl Modal {
                 let tunnel = |open: &Value| json!({ "host": format!("{}-{}.localhost", open["port"], vm.id), "port": self.world.port, "container_port": open["port"] });
                 json!({ "tunnels": Vec::from_iter(items(&vm.definition()["open_ports"]["ports"]).iter().map(tunnel)) })
             }
-            "SandboxGetByName" => {
+            "SandboxGetByName" | "SandboxGetFromName" => {
                 let (app, _) = self.get_or_create("ap", &request["app_name"], &Value::Null)?;
                 let vm = self
-                    .holder_of(&app.into(), &request["name"])
+                    .holder_of(&app.into(), request.get("name").unwrap_or(&request["sandbox_name"]))
                     .ok_or_else(|| Code::NotFound.because("Sandbox not found"))?;
-                json!({ "sandbox": { "sandbox": self.describe(&vm) } })
+                json!({ "sandbox": { "sandbox": self.describe(&vm) }, "sandbox_id": vm.id })
             }
             "SandboxList" => {
                 let before = request["before_timestamp"].as_f64().unwrap_or(f64::MAX);

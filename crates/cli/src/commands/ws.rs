@@ -9,15 +9,13 @@ mod reach;
 mod shell;
 mod ssh_config;
 
-use std::sync::Mutex;
-
 use sandfan::runner::Workspaces;
 use sandfan::{Progress, Provider, Spec, Workspace};
 use serde_json::json;
 
 use self::find::Found;
 use crate::args::{Create, Target, Ws};
-use crate::display::Throttle;
+use crate::display::Steps;
 use crate::exit::{self, Exit, Failure};
 use crate::output::{Tone, note, print, print_json};
 use crate::project;
@@ -55,15 +53,18 @@ async fn create(args: Create, json: bool) -> Exit {
     spec = args.lifetime.into_iter().fold(args.gpu.into_iter().fold(spec, Spec::gpu), Spec::lifetime);
     provider.validate(&spec)?;
     provider.check().await.map_err(Failure::usage)?;
-    let throttle = Mutex::new(Throttle::new());
+    let steps = Steps::default();
+    let shown = steps.clone();
     let spec = spec.cancel_with(cancel_on_interrupt()?).on_progress(move |news| match news {
         Progress::Warning(text) => note(Tone::Warning, "warning:", text),
-        Progress::Step(text) if throttle.lock().is_ok_and(|mut throttle| throttle.is_due()) => {
-            note(Tone::Plain, "create:", text)
-        }
+        Progress::Step(text) => steps.begin("create:".into(), text),
         _ => {}
     });
-    match workspaces.create(&provider, &record, &spec).await {
+    let created = tokio::select! {
+        created = workspaces.create(&provider, &record, &spec) => created,
+        never = shown.show() => match never {},
+    };
+    match created {
         Ok(workspace) if json => print_json(&list::Row::ready(&record, workspace.files().root())),
         Ok(workspace) => print(workspace.id().as_str()),
         Err(error) => return Err(workspaces.destroy(&provider, &record.id).await.err().unwrap_or(error).into()),

@@ -10,7 +10,7 @@ fn six_tasks(project: &Project, provider: &str) -> String {
     let claims = project.top().display();
     format!(
         "[[task]]\nid = 't'\nprovider = '{provider}'\ngpu = 1\nmatrix.N = [1, 2, 3, 4, 5, 6]\n\
-         run = 'claim={claims}/gpu$CUDA_VISIBLE_DEVICES; mkdir $claim && echo $CUDA_VISIBLE_DEVICES && sleep 0.5 && rmdir $claim'\n\
+         run = 'claim={claims}/gpu$CUDA_VISIBLE_DEVICES; mkdir $claim && echo $CUDA_VISIBLE_DEVICES && sleep 1 && rmdir $claim'\n\
          [[task]]\nid = 'none'\nprovider = '{provider}'\nrun = '[ \"${{CUDA_VISIBLE_DEVICES-unset}}\" = \"\" ]'\n"
     )
 }
@@ -26,7 +26,9 @@ fn six_tasks_on_two_gpus_never_share_one_nor_do_two_runs() {
     project.write("../plan.toml", format!("providers.worktree.gpus = [1, 3]\n{}", six_tasks(&project, "worktree")));
     project.run(&["run", "../plan.toml", "-j", "7"]).exits(0).says(["waiting for a GPU"]);
     assert_eq!(gpus_used(&project), ["1\n", "3\n"]);
-    [(); 2].map(|()| project.spawn(&["run", "../plan.toml", "-j", "7"])).map(|runner| finish(runner).exits(0));
+    for runner in [(); 2].map(|()| project.spawn(&["run", "../plan.toml", "-j", "7"])) {
+        finish(runner).exits(0);
+    }
     project.assert_tidy();
 }
 
@@ -76,7 +78,7 @@ fn a_bad_matrix_or_glob_is_refused() {
     let refused = |keys: &str, word| {
         project.plan(&format!("[[task]]\nid = 't'\nrun = 'true'\n{keys}"), &[]).exits(2).says(["plan.toml:4", word])
     };
-    refused("matrix.A = []", "matrix");
+    refused("matrix.A = []", "no values");
     refused("matrix.'A B' = [1]", "A B");
     refused(
         &format!("matrix = {{ {} }}", Vec::from_iter((0..70).map(|name| format!("V{name} = [1, 2]"))).join(", ")),
@@ -101,6 +103,6 @@ fn openssh_logs_in_to_a_container() {
         checked.unwrap();
     };
     with_workspace(GNU_IMAGE, &|ran| check_ssh_login(&project, &ran.exits(0).json(), "dev", &[]));
-    with_workspace(BUSYBOX_IMAGE, &|ran| drop(ran.exits(1).says(["no `sshd`", "openssh-server"])));
+    with_workspace(BUSYBOX_IMAGE, &|ran| drop(ran.exits(2).says(["no `sshd`", "openssh-server"])));
     assert_eq!(project.sh("find .git -name host_key -o -name id"), "");
 }

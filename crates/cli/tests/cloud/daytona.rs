@@ -61,7 +61,7 @@ async fn the_sdk_drives_every_call_of_ours_and_our_requests_fit_its_models() {
     sh(&workspace, "true").await;
     let spec = ours.spec().gpu("H100:2".parse().unwrap()).cpus(4.0).memory(1 << 30);
     ours.provider("").create(&spec).await.unwrap().destroy().await.unwrap();
-    sdk.vouch_for(&ours.cloud, &[&theirs.cloud, &awkward.cloud], 24, &[]);
+    sdk.vouch_for(&ours.cloud, &[&theirs.cloud, &awkward.cloud], 25, &[]);
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -193,3 +193,17 @@ async fn a_snapshot_holds_no_included_file_and_its_parent_loses_none() {
     let child = rig.provider("").create(&rig.spec().snapshot(&name)).await.unwrap();
     assert_eq!(sh(&child, "grep -rlF hunter2 /home /tmp /var || :").await, "");
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_paused_sandbox_waits_for_room_and_resumes_from_its_disk_if_it_must() {
+    let rig = rig!(E2b, |options| (options.max_sandboxes, options.quirks) = (1, vec!["frozen-envd".into()]));
+    let sleeper = rig.workspace("").await;
+    sh(&sleeper, "echo kept >kept").await;
+    sleeper.pause().unwrap().pause().await.unwrap();
+    let other = rig.workspace("").await;
+    let make_room = async {
+        tokio::time::sleep(Duration::from_millis(500)).await;
+        other.destroy().await.unwrap();
+    };
+    assert_eq!(tokio::join!(sh(&sleeper, "cat kept"), make_room).0, "kept");
+}

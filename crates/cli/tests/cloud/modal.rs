@@ -56,7 +56,7 @@ fn a_sweep_sets_up_once_asks_for_each_gpu_and_returns_each_artifact() {
         timeout = "10m"
         matrix = { LR = ["0.1", "0.01", "0.001", "0.0001"], SEED = [1, 2, 3, 4] }
         artifacts = ["out/*.json"]
-        run = 'mkdir out; sleep 2; echo "$LR $SEED $(nvidia-smi) $EXAMPLE_TOKEN" >out/metrics.json'"#;
+        run = 'mkdir out; sleep 3; echo "$LR $SEED $(nvidia-smi) $EXAMPLE_TOKEN" >out/metrics.json'"#;
     let keys = "secrets = ['example']\nvolumes = { '/data' = 'example' }\ncreates_per_second = 50";
     let ran = Ran::from(&mut rig.plan(keys, sweep, &["-j", "16"])).exits(0).says(["waiting for a GPU (A100)"]);
     let (ids, artifacts) = (ran.tasks("id"), ran.tasks("artifacts"));
