@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 import modal
-from google.protobuf import any_pb2, timestamp_pb2
+from google.protobuf import any_pb2
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message_factory import GetMessageClass
 from harness import control, fetch, raises, requests
@@ -15,7 +15,7 @@ from modal.exception import AlreadyExistsError, InvalidError, NotFoundError
 from modal_proto import api_pb2, task_command_router_pb2
 
 WIRE = Path(__file__).parents[2] / "providers/modal/src/wire.rs"
-FILES = [module.DESCRIPTOR for module in (any_pb2, timestamp_pb2, api_pb2, task_command_router_pb2)]
+FILES = [module.DESCRIPTOR for module in (any_pb2, api_pb2, task_command_router_pb2)]
 # The SDK streams a file to this program of Modal's, which takes `{"WriteFile": {"path": ...}}`.
 FS_TOOLS = """#!/usr/bin/python3
 import json, sys

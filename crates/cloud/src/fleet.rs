@@ -57,7 +57,7 @@ impl<V: Vendor> Fleet<V> {
                 },
             };
             let (error, is_wedged) = match cancel.unless(sandbox.machine().boot(spec)).await {
-                Err(error) => (error.clone(), error.kind() == ErrorKind::Timeout),
+                Err(error) => (error.clone(), matches!(error.kind(), ErrorKind::Timeout | ErrorKind::Quota)),
                 Ok(()) => match cancel.unless(furnish(&sandbox, &code)).await {
                     Ok(()) => return Ok(sandbox),
                     Err(error) => (error, false),
@@ -66,7 +66,9 @@ impl<V: Vendor> Fleet<V> {
             self.give_back(id).await.map_err(|stuck| {
                 Error::new(error.kind(), format!("{error:#}; and {id} could not be removed")).with_source(stuck)
             })?;
-            if !is_wedged || std::mem::replace(&mut is_replacement, true) {
+            if is_wedged && error.kind() == ErrorKind::Quota {
+                continue;
+            } else if !is_wedged || std::mem::replace(&mut is_replacement, true) {
                 return Err(error);
             }
             spec.report(Progress::Warning(format!("{}, so it is replaced", error.message())));

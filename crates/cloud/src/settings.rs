@@ -1,6 +1,6 @@
 //! Reading and checking the settings that cloud providers have in common.
 
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::path::{Component, Path};
 use std::time::{Duration, SystemTime};
 
@@ -91,6 +91,22 @@ pub fn check_folder(folder: &Path) -> Result<()> {
         true => Ok(()),
         false => Err(Error::invalid("`folder` must be an absolute path in the sandbox, of at most 200 bytes")),
     }
+}
+
+/// Checks the key `allow`.
+pub fn check_allow(entries: &[String]) -> Result<()> {
+    let is_valid = |entry: &&String| match entry.split_once('/') {
+        Some((address, bits)) => address.parse::<IpAddr>().is_ok() && bits.parse::<u8>().is_ok(),
+        None => {
+            let is_domain = entry.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_*".contains(&byte));
+            !entry.is_empty() && (is_domain || entry.parse::<IpAddr>().is_ok())
+        }
+    };
+    entries.iter().find(|entry| !is_valid(entry)).map_or(Ok(()), |entry| {
+        Err(Error::invalid(format!(
+            "{entry:?} in `allow` is not a domain, an address or a CIDR block: write \"github.com\""
+        )))
+    })
 }
 
 /// Checks the key `creates_per_second`.

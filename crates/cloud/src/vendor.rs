@@ -86,7 +86,8 @@ pub trait Machine: Transport + Clone {
     fn layout(&self) -> Layout;
 
     /// Waits until a machine that was just launched runs and is as `spec` asks. It may be dropped at
-    /// any time. After a [`Timeout`](ErrorKind::Timeout), the machine is replaced once.
+    /// any time. After a [`Timeout`](ErrorKind::Timeout), the machine is replaced once. After a
+    /// [`Quota`](ErrorKind::Quota), which says that it is still waiting for room, as often as it takes.
     async fn boot(&self, _spec: &Spec) -> Result<()> {
         Ok(())
     }

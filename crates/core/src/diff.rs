@@ -201,6 +201,11 @@ impl DiffOptions {
         let is_outside = |glob: &&String| {
             glob.is_empty() || glob.starts_with('/') || glob.contains('\0') || glob.split('/').any(|part| part == "..")
         };
+        if let Some(glob) = self.artifacts.iter().find(|glob| glob.contains('{')) {
+            return Err(Error::invalid(format!(
+                "{glob:?} has braces, which git's globs lack: write one glob for each choice"
+            )));
+        }
         self.artifacts.iter().find(is_outside).map_or(Ok(()), |glob| {
             Err(Error::invalid(format!("{glob:?} is not inside the work tree: write a glob such as \"out/*.json\"")))
         })

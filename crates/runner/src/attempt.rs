@@ -273,8 +273,19 @@ impl Attempt {
 
     /// Brings the remote workspace's changes to the agent's, and its artifacts to the host.
     async fn gather(&self, places: Places<'_>, host: &WorkspaceRecord, saved: &mut Saved) -> Result<()> {
+        // `verify` may need a server that `prepare` started, which cannot be told from the agent's.
+        if self.task.prepare.is_none() || self.task.verify.is_none() {
+            places.commands.jobs().kill_all().await?;
+        }
         saved.notices.extend(self.shared.workspaces.sync(host, places.agent, places.commands).await?);
-        let diff = places.commands.fetch_diff_with(&self.diff_options().without_patch()).await?;
+        let options = self.diff_options().without_patch();
+        let (mut diff, here) =
+            tokio::try_join!(places.commands.fetch_diff_with(&options), places.agent.fetch_diff_with(&options))?;
+        for left in diff.left_behind.iter_mut().filter(|left| here.left_behind.iter().any(|own| own.path == left.path))
+        {
+            saved.notices.push(format!("both sides have {0}, so the remote one is {0}.remote", left.path.display()));
+            left.path.as_mut_os_string().push(".remote");
+        }
         crate::save::rescue(places.commands, &diff, &self.shared.stored.artifacts(&self.task.id), saved).await
     }
 
@@ -306,7 +317,10 @@ impl Attempt {
                 .cloned()
                 .collect();
             if saved.artifacts.is_empty() && !self.task.artifacts.is_empty() {
-                self.notice("no file matches `artifacts`");
+                self.notice(format!(
+                    "no file of `{}` matches its `artifacts`, {:?}",
+                    self.task.id, self.task.artifacts
+                ));
             }
             saved.notices.drain(..).chain(from_remote.notices.clone()).for_each(|text| self.notice(text));
             self.shared.recorder.record(Event::Saved { task: self.task.id.clone(), saved });

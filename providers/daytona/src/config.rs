@@ -58,7 +58,7 @@ impl DaytonaConfig {
         if self.link_lifetime > 7 * DAY {
             return Err(Error::invalid("`link_lifetime` can be 168h at most"));
         }
-        settings::check_image(&self.image)?;
+        settings::check_image(&self.image).and(settings::check_allow(&self.allow))?;
         settings::check_folder(&self.folder).and(settings::check_rate(self.creates_per_second))
     }
 }

@@ -1,6 +1,6 @@
 //! Images: those that come from a registry, and our snapshots.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use sandfan_cloud::all_pages;
 use sandfan_cloud::settings::SNAPSHOT_PREFIX;
@@ -13,6 +13,7 @@ use crate::DaytonaConfig;
 use crate::api::{LONG_POLL_MS, code};
 
 const MAX_WAIT: Duration = Duration::from_secs(3600);
+const RELEASE_TIME: Duration = Duration::from_secs(30);
 /// In case a server answers a long poll at once.
 const PAUSE: Duration = Duration::from_millis(250);
 
@@ -76,7 +77,13 @@ pub(crate) async fn snapshots(api: &Service) -> Result<Vec<String>> {
     }
 
     let images = all_pages(async |cursor| {
-        let page: Page = api.get(&["images"]).query_if("cursor", cursor).send().await?.json()?;
+        // A server has one of these two routes.
+        let ask = |path: &[&str]| api.get(path).query_if("cursor", Option::clone(&cursor)).send();
+        let page: Page = match ask(&["images", "search"]).await {
+            Err(failure) if matches!(failure.status(), Some(404 | 501)) => ask(&["images"]).await?,
+            answer => answer?,
+        }
+        .json()?;
         Ok((page.images, page.next_cursor))
     });
     Ok(images
@@ -89,8 +96,17 @@ pub(crate) async fn snapshots(api: &Service) -> Result<Vec<String>> {
 
 /// Removes a snapshot, but none of the user's own images.
 pub(crate) async fn remove(api: &Service, name: &str) -> Result<()> {
-    if name.starts_with(SNAPSHOT_PREFIX) {
-        api.delete(&["images", name]).send_if_there().await?;
+    if !name.starts_with(SNAPSHOT_PREFIX) {
+        return Ok(());
     }
-    Ok(())
+    let started = Instant::now();
+    loop {
+        match api.delete(&["images", name]).send_if_there().await {
+            // A sandbox that was just deleted still holds on to it.
+            Err(failure) if failure.status() == Some(409) && started.elapsed() < RELEASE_TIME => {
+                tokio::time::sleep(PAUSE * 4).await
+            }
+            answer => return Ok(answer.map(drop)?),
+        }
+    }
 }

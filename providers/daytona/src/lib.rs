@@ -42,7 +42,8 @@ pub struct DaytonaProvider(Fleet<Daytona>);
 
 impl DaytonaProvider {
     /// Makes a provider, or refuses bad settings. Credentials are looked for on first use.
-    pub fn new(config: DaytonaConfig) -> Result<Self> {
+    pub fn new(mut config: DaytonaConfig) -> Result<Self> {
+        config.region.take_if(|region| region.trim().is_empty());
         config.check()?;
         let code_in = CodeIn::new().history(config.history).lfs(config.lfs).include(&config.include);
         Ok(Self(Fleet::new(Daytona::new(config), code_in)))

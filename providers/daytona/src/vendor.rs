@@ -78,7 +78,8 @@ impl Daytona {
                 "on_timeout": if self.pauses() { "pause" } else { "delete" },
                 "idle_expiry_seconds": -1,
             },
-            "create_timeout_seconds": seconds(self.config.start_timeout).min(86400),
+            // Later than our own limit, at which a sandbox is replaced.
+            "create_timeout_seconds": (seconds(self.config.start_timeout) + 60).min(86400),
         });
         let mut set = |fields: &[&str], value: Option<Value>| {
             fields.iter().zip(value.iter().cycle()).for_each(|(field, value)| body[field] = value.clone());

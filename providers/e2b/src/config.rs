@@ -48,6 +48,7 @@ impl E2bConfig {
         if self.template.trim().is_empty() {
             return Err(Error::invalid("`template` is empty: leave it out for `base`"));
         }
+        settings::check_allow(&self.allow)?;
         settings::check_folder(&self.folder).and(settings::check_rate(self.creates_per_second))
     }
 }

@@ -1,4 +1,4 @@
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use sandfan_cloud::settings;
@@ -30,6 +30,10 @@ pub struct ModalConfig {
     /// How long a sandbox lasts if its spec does not say. Modal cannot extend it. Four hours by default.
     #[serde(deserialize_with = "settings::duration")]
     pub lifetime: Duration,
+    /// Added to each lifetime, in case Modal counts the wait for a machine against it. A sandbox that has
+    /// waited this long is replaced by a new one, at the back of the line. 15 minutes by default.
+    #[serde(deserialize_with = "settings::duration")]
+    pub queue_allowance: Duration,
     /// If not empty, the only domains and IPv4 blocks that commands may connect to.
     pub allow: Vec<String>,
     /// GPU types that Modal has and this version does not know.
@@ -83,6 +87,15 @@ impl ModalConfig {
         if self.setup.iter().any(|line| line.contains(['\n', '\r']) || line.trim_end().ends_with('\\')) {
             return Err(Error::invalid("each command in `setup` must be one line: join its parts with `&&`"));
         }
+        if self.volumes.keys().any(|path| std::path::Path::new(crate::machine::FOLDER).starts_with(path)) {
+            return Err(Error::invalid(
+                "a volume there would hold the workspace itself: mount it elsewhere, as at /data",
+            ));
+        }
+        if BTreeSet::from_iter(self.volumes.values()).len() < self.volumes.len() {
+            return Err(Error::invalid("Modal mounts a volume at only one path: remove the others from `volumes`"));
+        }
+        settings::check_allow(&self.allow)?;
         settings::check_image(&self.image).and(settings::check_rate(self.creates_per_second))
     }
 }
@@ -101,6 +114,7 @@ impl Default for ModalConfig {
             region,
             tags,
             lifetime: Duration::from_secs(4 * 3600),
+            queue_allowance: Duration::from_secs(15 * 60),
             allow,
             extra_gpus,
             creates_per_second: 4.0,

@@ -29,9 +29,7 @@ const GPUS: &[&str] = &[
 /// For a request with no type. It is the cheapest.
 const ANY_GPU: &str = "T4";
 const MAX_GPUS: u32 = 8;
-const MAX_LIFETIME: Duration = Duration::from_secs(24 * 3600);
-/// Added to each lifetime, in case Modal counts the wait for a machine against it.
-const QUEUE_ALLOWANCE: Duration = Duration::from_secs(15 * 60);
+pub(crate) const MAX_LIFETIME: Duration = Duration::from_secs(24 * 3600);
 
 /// What all of a provider's sandboxes have in common, by id.
 #[derive(Clone)]
@@ -93,7 +91,7 @@ pub(crate) fn define(config: &ModalConfig, shared: &Shared, image_id: String, sp
             memory_mb_max: memory_mb,
             milli_cpu_max: milli_cpu,
         }),
-        timeout_secs: seconds((lifetime(config, spec) + QUEUE_ALLOWANCE).min(MAX_LIFETIME)),
+        timeout_secs: seconds(lifetime(config, spec).saturating_add(config.queue_allowance).min(MAX_LIFETIME)),
         volume_mounts: shared.volume_mounts.clone(),
         scheduler_placement: config.region.clone().map(|region| SchedulerPlacement { regions: vec![region] }),
         open_ports: Some(PortSpecs {

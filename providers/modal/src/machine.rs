@@ -24,6 +24,8 @@ pub(crate) const UNTIL_TAG: &str = "sandfan.until";
 const STATUS_LAG: Duration = Duration::from_secs(45);
 /// A sandbox that takes longer than this is waiting for capacity.
 const PROMPT_START: Duration = Duration::from_secs(1);
+/// For this long, a sandbox in the queue is not given up because Modal cannot be asked about it.
+const OUTAGE: Duration = Duration::from_secs(20 * 60);
 const SNAPSHOT_TIME: Duration = Duration::from_secs(15 * 60);
 
 #[derive(Clone)]
@@ -71,10 +73,10 @@ impl ModalMachine {
         let wait = async || {
             let started = Instant::now();
             loop {
-                let reply = control
-                    .call_if_there(SandboxGetTaskIdRequest { sandbox_id: id.clone() })
-                    .await?
-                    .ok_or_else(lost)?;
+                let reply = match control.call_if_there(SandboxGetTaskIdRequest { sandbox_id: id.clone() }).await {
+                    Err(error) if error.is_retryable() && started.elapsed() < OUTAGE => Default::default(),
+                    reply => reply?.ok_or_else(lost)?,
+                };
                 match (
                     reply.task_result.filter(|result| result.status != 0),
                     reply.task_id.filter(|task| !task.is_empty()),
@@ -120,10 +122,6 @@ impl ModalMachine {
         }
         self.status().await.err().filter(|ending| ending.kind().is_gone()).unwrap_or(error)
     }
-
-    async fn deadline(&self) -> Result<Option<SystemTime>> {
-        Ok(self.status().await?.deadline.and_then(|deadline| time(deadline.seconds.try_into().ok()?)))
-    }
 }
 
 #[async_trait]
@@ -139,18 +137,21 @@ impl Machine for ModalMachine {
         }
         let wanted = spec.get_resources().gpu.as_ref().map(|gpu| format!("a GPU ({})", definition::gpu_type(gpu)));
         spec.report(Progress::Step(format!("waiting for {}", wanted.as_deref().unwrap_or("a machine"))));
-        let needed = definition::lifetime(&self.0.config, spec).min(Duration::from_secs(23 * 3600));
-        start.await?;
-        match self.deadline().await?.is_some_and(|deadline| time_until(deadline) < needed) {
-            true => {
-                Err(Error::new(ErrorKind::Timeout, "the wait for a machine used up too much of the sandbox's lifetime"))
-            }
-            false => Ok(()),
+        let needed = definition::lifetime(&self.0.config, spec)
+            .min(definition::MAX_LIFETIME.saturating_sub(self.0.config.queue_allowance));
+        let spare = self.0.until.map_or(Duration::MAX, |until| time_until(until).saturating_sub(needed));
+        match tokio::time::timeout(spare, start).await {
+            Ok(started) => started.map(drop),
+            Err(_) => Err(Error::new(
+                ErrorKind::Quota,
+                "the wait for a machine may have used up some of the sandbox's lifetime",
+            )),
         }
     }
 
     async fn keep_alive(&self, until: SystemTime) -> Result<()> {
-        let Some(end) = self.deadline().await?.or(self.0.until).filter(|&end| end < until) else { return Ok(()) };
+        self.status().await?;
+        let Some(end) = self.0.until.filter(|&end| end < until) else { return Ok(()) };
         let left = format_duration(Duration::from_secs(time_until(end).as_secs()));
         Err(Error::new(ErrorKind::Unsupported, format!("Modal cannot extend a sandbox, and this one ends in {left}")))
     }

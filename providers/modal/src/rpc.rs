@@ -20,7 +20,8 @@ use crate::wire::{RPCRetryPolicy, RPCStatus, Rpc};
 /// For a call that answers at once.
 pub(crate) const DEADLINE: Duration = Duration::from_secs(60);
 const MAX_MESSAGE: usize = 100 << 20;
-const TRIES: u32 = 8;
+/// Their pauses add up to about 40 s.
+const TRIES: u32 = 11;
 /// How long a call goes on while the server says to wait.
 const MAX_THROTTLE: Duration = Duration::from_secs(300);
 
@@ -151,7 +152,9 @@ pub(crate) fn to_error(status: &Status, secret: &str) -> Error {
         _ => ErrorKind::Other,
     };
     let cause = std::iter::successors(status.source(), |&error| error.source()).last();
-    let words = one_line(cause.map_or(status.message().into(), ToString::to_string).replace(secret, "***"), 500);
+    // What a load balancer answers is not gRPC.
+    let message = status.message().rsplit("while receiving response with ").next().unwrap_or_default();
+    let words = one_line(cause.map_or(message.into(), ToString::to_string).replace(secret, "***"), 500);
     Error::new(
         kind,
         format!("{}: {words} ({:?})", if cause.is_some() { "cannot reach Modal" } else { "Modal says" }, status.code()),

@@ -188,7 +188,14 @@ impl Vendor for Modal {
                 self.look_up(control, id).await?.ok_or_else(stopping)?
             }
             Err(status) if rpc::is_in_doubt(&status) => {
-                self.look_up(control, id).await?.ok_or_else(|| control.explain(&status))?
+                let in_doubt = || {
+                    let error = control.explain(&status);
+                    let warning = format!(
+                        "a sandbox may yet appear, and `sandfan ws destroy --discard --provider modal {id}` removes it"
+                    );
+                    Error::new(error.kind(), format!("{}; {warning}", error.message()))
+                };
+                self.look_up(control, id).await.ok().flatten().ok_or_else(in_doubt)?
             }
             Err(status) => return Err(control.explain(&status)),
         };

@@ -95,7 +95,6 @@ enums! {
 
 messages! {
     Any { 1 type_url: String [string], 2 value: Bytes [bytes = "bytes"] }
-    Timestamp { 1 seconds: i64 [int64] }
     RPCStatus { 3 details: Vec<Any> [message, repeated] }
     RPCRetryPolicy { 1 retry_after_secs: f32 [float] }
     GenericResult { 1 status: i32 [enumeration = "GenericStatus"], 2 exception: String [string] }
@@ -201,7 +200,6 @@ messages! {
         4 termination_reason: i32 [enumeration = "TerminationReason"],
         5 termination_reason_str: String [string],
         8 message: Option<String> [string, optional],
-        10 deadline: Option<Timestamp> [message, optional],
     }
     SandboxListPageRequest {
         1 app_id: String [string],

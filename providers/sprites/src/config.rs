@@ -14,7 +14,7 @@ pub struct SpritesConfig {
     pub prefix: String,
     /// If not empty, the only domains that commands may connect to. `defaults` is Fly.io's list for development.
     pub allow: Vec<String>,
-    /// Whether anyone can reach port 8080, at the sprite's own URL. Off by default.
+    /// Whether anyone can reach port 8080, or else the first HTTP port that is opened, at the sprite's own URL. Off by default.
     pub public_url: bool,
     /// The most creates in a second. 4 by default. It slows down by itself if Fly.io asks.
     pub creates_per_second: f64,
@@ -45,6 +45,10 @@ impl SpritesConfig {
         if self.image.is_some() {
             let message = "Sprites cannot start from an image: install tools with `prepare`, or on a kept `sprite`";
             return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        settings::check_allow(&self.allow)?;
+        if !settings::AllowList::new(&self.allow).blocks.is_empty() {
+            return Err(Error::new(ErrorKind::Unsupported, "Sprites takes only domains in `allow`, and no addresses"));
         }
         if !is_name(&self.prefix, 15) {
             return Err(Error::invalid("`prefix` may have up to 15 of a-z, 0-9 and `-`, and no `-` first"));

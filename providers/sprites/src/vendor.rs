@@ -40,13 +40,16 @@ impl Sprites {
         self.api.get_or_try_init(async || Api::new(&self.config).map(Arc::new)).await
     }
 
-    fn name_for(&self, id: &WorkspaceId) -> String {
-        self.config.sprite.clone().unwrap_or_else(|| format!("{}{id}", self.config.prefix))
+    fn own_name(&self, id: &WorkspaceId) -> String {
+        format!("{}{id}", self.config.prefix)
     }
 
     fn machine(&self, api: &Arc<Api>, id: &WorkspaceId, found: Described, rules: Option<Value>) -> SpriteMachine {
-        let layout = if self.config.sprite.is_some() { layout(&format!("{ROOT}/{id}")) } else { layout(ROOT) };
-        SpriteMachine::new(api.clone(), self.name_for(id), layout, found.url.filter(|_| self.config.public_url), rules)
+        let (name, layout) = match &self.config.sprite {
+            Some(kept) if found.name == *kept => (kept.clone(), layout(&format!("{ROOT}/{id}"))),
+            _ => (self.own_name(id), layout(ROOT)),
+        };
+        SpriteMachine::new(api.clone(), name, layout, found.url.filter(|_| self.config.public_url), rules)
     }
 
     /// The folders on the kept sprite, which must exist.
@@ -104,7 +107,8 @@ impl Vendor for Sprites {
     }
 
     async fn launch(&self, spec: &Spec) -> Result<Launched<SpriteMachine>> {
-        let (api, id, name) = (self.api().await?, spec.get_id(), self.name_for(spec.get_id()));
+        let (api, id) = (self.api().await?, spec.get_id());
+        let name = self.config.sprite.clone().unwrap_or_else(|| self.own_name(id));
         if self.config.sprite.is_some() {
             let sprite = match api.get(&name).await? {
                 Some(sprite) => sprite,
@@ -129,31 +133,34 @@ impl Vendor for Sprites {
         Ok(Launched::of(self.machine(api, id, sprite, self.rules(spec.get_resources().network)), is_new))
     }
 
+    /// Sprites of their own, from before `sprite` was set, stay within reach.
     async fn reach(&self, id: &WorkspaceId) -> Result<Option<SpriteMachine>> {
         let api = self.api().await?;
-        Ok(api.get(&self.name_for(id)).await?.map(|sprite| self.machine(api, id, sprite, None)))
+        let found = match (api.get(&self.own_name(id)).await?, &self.config.sprite) {
+            (None, Some(kept)) => api.get(kept).await?,
+            (found, _) => found,
+        };
+        Ok(found.map(|sprite| self.machine(api, id, sprite, None)))
     }
 
     async fn list(&self) -> Result<Vec<WorkspaceInfo>> {
         let api = self.api().await?;
-        match &self.config.sprite {
-            Some(kept) if api.get(kept).await?.is_some() => self.folders(api, kept).await.list().await,
-            Some(_) => Ok(Vec::new()),
-            None => {
-                let listed = api.list(&format!("{}ws-", self.config.prefix)).await?;
-                let infos: Vec<_> = listed.into_iter().map(|listed| self.info(api, listed)).collect();
-                let infos: Vec<_> = futures::stream::iter(infos).buffered(READS_AT_ONCE).try_collect().await?;
-                Ok(infos.into_iter().flatten().collect())
-            }
-        }
+        let listed = api.list(&format!("{}ws-", self.config.prefix)).await?;
+        let infos: Vec<_> = listed.into_iter().map(|listed| self.info(api, listed)).collect();
+        let infos: Vec<_> = futures::stream::iter(infos).buffered(READS_AT_ONCE).try_collect().await?;
+        let folders = match &self.config.sprite {
+            Some(kept) if api.get(kept).await?.is_some() => self.folders(api, kept).await.list().await?,
+            _ => Vec::new(),
+        };
+        Ok(infos.into_iter().flatten().chain(folders).collect())
     }
 
     async fn remove(&self, id: &WorkspaceId) -> Result<()> {
         let api = self.api().await?;
+        api.delete(&self.own_name(id)).await?;
         match &self.config.sprite {
             Some(kept) if api.get(kept).await?.is_some() => self.folders(api, kept).await.remove(id).await,
-            Some(_) => Ok(()),
-            None => api.delete(&self.name_for(id)).await,
+            _ => Ok(()),
         }
     }
 }

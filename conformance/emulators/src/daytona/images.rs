@@ -100,7 +100,11 @@ impl Daytona {
                     reference.ok_or_else(|| error(400, "BAD_REQUEST", "the emulator imports only from a registry"))?;
                 self.add(Image::new(body["name"].as_str(), reference, self.world.now()))
             }
-            ("GET", []) => {
+            ("GET", []) if !self.world.has_quirk("no-search") => Err(error(410, "GONE", "use /images/search")),
+            ("GET", ["search"]) if self.world.has_quirk("no-search") => {
+                Err(error(501, "SEARCH_NOT_CONFIGURED", "search is not configured"))
+            }
+            ("GET", [] | ["search"]) => {
                 let entry = |image: &Image| {
                     (image.id.clone(), merged(image.describe(self.world.now()), json!({ "cursor": image.id })))
                 };

@@ -105,7 +105,6 @@ impl Vm {
         json!({
             "state": state, "state_str": name, "is_running": state == 4,
             "termination_reason": ending.map(|ending| ending.0), "termination_reason_str": ending.map(|ending| ending.1),
-            "deadline": self.life().deadline.map(|deadline| json!({ "seconds": deadline.as_second() })),
         })
     }
 

@@ -85,6 +85,7 @@ fn a_bad_matrix_or_glob_is_refused() {
         "matrix",
     );
     refused("artifacts = ['../secret']", "../secret");
+    refused("artifacts = ['*.{pt,json}']", "braces");
     refused("agent_on = 'host'", "agent_on");
 }
 

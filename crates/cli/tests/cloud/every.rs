@@ -89,6 +89,7 @@ pub(crate) async fn a_repository_cannot_choose_where_the_key_goes(facts: Facts) 
     for line in sandfan_testkit::cloud_table(&rig.cloud).lines().filter(|line| line.contains('"')) {
         Ran::from(&mut rig.plan(line, &tasks(1, "true"), &[])).exits(2).says(["only in your own"]);
     }
+    Ran::from(&mut rig.plan("allow = ['https://a.invalid/']", &tasks(1, "true"), &[])).exits(2).says(["not a domain"]);
     assert_eq!(rig.cloud.traffic().requests, 0);
 }
 

@@ -80,7 +80,9 @@ fn a_sweep_sets_up_once_asks_for_each_gpu_and_returns_each_artifact() {
 fn the_wait_for_a_gpu_does_not_count_against_the_timeout() {
     let rig = rig!(Modal, quirk("few-gpus"));
     let plan = "[[task]]\nid = 't'\ngpu = 'H100:8'\ntimeout = '5s'\nmatrix.N = [1, 2, 3]\nrun = 'sleep 3'";
-    Ran::from(&mut rig.plan("", plan, &[])).exits(0).says(["waiting for a GPU (H100)"]);
+    Ran::from(&mut rig.plan("queue_allowance = '3s'", plan, &[])).exits(0).says(["waiting for a GPU (H100)"]);
+    assert!(rig.cloud.traffic().created > 3, "a sandbox that waited past its allowance was not replaced");
+    rig.assert_empty();
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -55,8 +55,11 @@ async fn a_sprite_is_checkpointed_damaged_and_restored() {
     let restored = rig.run(&["ws", "restore", "try", name.trim(), "--json"]).exits(0).json();
     assert_eq!(restored, json!({ "checkpoint": "v1", "before": "v2" }));
     assert_eq!(exec("cat work /usr/local/bin/tool; ls ~").exits(0).stdout(), "work\ntool\nsandfan\n");
+    exec("echo more >more").exits(0);
+    rig.run(&["ws", "restore", "try", "v1"]).exits(0).says(["agent/shell/try-v3"]);
     rig.run(&["ws", "destroy", "try"]).exits(0);
     assert_eq!(rig.project.changed("agent/shell/try"), ["work"]);
+    assert_eq!(rig.project.changed("agent/shell/try-v3"), ["more", "work"]);
 
     rig.run(&["ws", "create", "--name", "local"]).exits(0);
     rig.run(&["ws", "checkpoint", "local"]).exits(2).says(["`worktree` has no checkpoints"]);
@@ -216,4 +219,15 @@ async fn every_sprite_of_ours_is_listed_whatever_became_of_its_create_and_no_oth
     assert_eq!(names, [&json!("mine"), &json!(null)]);
     rig.run(&["ws", "destroy", "ws-half-made", "--provider", "sprites", "--force"]).exits(0);
     assert_eq!(rig.cloud.sandboxes().len(), 3);
+}
+
+#[test]
+fn a_sprite_from_before_one_was_kept_is_still_saved_and_removed() {
+    let rig = rig!(Sprites);
+    rig.run(&["ws", "create", "--provider", "sprites", "--name", "try"]).exits(0);
+    rig.project.write("sandfan.toml", "providers.sprites.sprite = 'dev'");
+    rig.run(&["ws", "exec", "try", "--", "touch", "work"]).exits(0);
+    assert_eq!(rig.run(&["ws", "ls", "--json"]).exits(0).json()["workspaces"][0]["status"], "ready");
+    assert_eq!(rig.run(&["ws", "destroy", "try"]).exits(0).stdout(), "agent/shell/try\n");
+    rig.assert_empty();
 }

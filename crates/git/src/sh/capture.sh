@@ -83,8 +83,9 @@ sf_find_large() {
 }
 
 # Writes the files that $sf_artifacts match to $sf_tmp/artifacts, and those that the base lacks to $sf_tmp/outputs.
+# shellcheck disable=SC2120
 sf_find_artifacts() {
-  : >"$sf_tmp/artifacts" >"$sf_tmp/outputs"
+  : >"$sf_tmp/artifacts" && : >"$sf_tmp/outputs" || return
   [ -n "$sf_artifacts" ] || return 0
   eval "set -- $sf_artifacts"
   sf_git ls-files -z -c -o -- "$@" >"$sf_tmp/candidates" && sf_regular "" >"$sf_tmp/artifacts" || return

@@ -34,12 +34,32 @@ pub(super) async fn restore(target: Target, name: &str, discard: bool, json: boo
         Error::new(error.kind(), message).with_source(error)
     };
     let before = if discard { None } else { Some(checkpoints.create().await.map_err(unkept)?) };
-    before
-        .iter()
-        .for_each(|before| note(Tone::Plain, "kept:", format!("the present state is the checkpoint {before}")));
+    if let Some(before) = &before {
+        note(
+            Tone::Plain,
+            "kept:",
+            format!("the present state is the checkpoint {before}, until the workspace is destroyed"),
+        );
+        // A workspace is often restored because it is damaged.
+        match save(&found, &workspace, before).await {
+            Ok(branch) => {
+                branch.iter().for_each(|branch| note(Tone::Plain, "kept:", format!("its work is on {branch}")))
+            }
+            Err(error) => note(Tone::Warning, "warning:", format!("its work could not be put on a branch: {error:#}")),
+        }
+    }
     checkpoints.restore(name).await?;
     if json {
         print_json(&json!({ "checkpoint": name, "before": before }));
     }
     Ok(exit::SUCCESS)
+}
+
+async fn save(found: &Found, workspace: &AnyWorkspace, checkpoint: &str) -> sandfan::Result<Option<String>> {
+    let diff = workspace.fetch_diff().await?;
+    let Some((repo, record)) = found.repo.as_ref().zip(found.record.as_ref()).filter(|_| !diff.is_empty()) else {
+        return Ok(None);
+    };
+    repo.import(&diff).await?;
+    repo.create_branch(&format!("{}-{checkpoint}", record.branch_name()), &diff.commit).await.map(Some)
 }
