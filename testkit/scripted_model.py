@@ -1,84 +1,183 @@
-"""Stands in for Anthropic's Messages API on loopback.
+"""Stands in, on loopback, for the model services of Anthropic and OpenAI and for a package index.
 
-Usage: scripted_model.py PORT AT_ONCE. It prints its port. For a prompt that holds `create NAME`,
-the model writes that file with the Write tool, commits it with Bash, and says so. No prompt is
-answered until AT_ONCE of them have come. Any key but `dummy-key` gets a 401.
+Usage: scripted_model.py PORT AT_ONCE [WHEEL]. It prints its port. No prompt is answered until
+AT_ONCE of them have come. Any key but `dummy-key` gets a 401. The model obeys the last of these
+that it has been told:
+
+    create NAME.txt    write that file, commit it where it is Claude, and say what it created before
+    perform <<LINE>>   run that shell line
+    loop forever       add to loop.txt, again and again
+
+The first request that holds `be limited` gets a 429.
 """
 
+import hashlib
 import json
 import re
 import sys
 import threading
 import uuid
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from typing import Any
 
 Json = dict[str, Any]
 
 KEY = "dummy-key"
+ORDER = re.compile(r"create ([\w.]+\.txt)|perform <<(.*?)>>|loop forever", re.DOTALL)
 GATE = threading.Barrier(int(sys.argv[2]))
+GATE_IS_OPEN = threading.Event()
+HAS_LIMITED = threading.Event()
 
 
-def next_block(request: Json) -> Json:
-    """What the model does next, judging by how many tool results it has had."""
-    conversation = json.dumps(request["messages"])
-    asked = re.search(r"create ([\w.]+\.txt)", conversation)
-    # Titles and summaries come with one tool or none, and are no part of the script.
-    if not asked or len(request.get("tools", [])) < 2:
-        return {"type": "text", "text": "Nothing to do."}
-    name = asked.group(1)
-    steps = conversation.count('"type": "tool_result"')
-    if steps == 0:
+@dataclass
+class Reply:
+    """Words, or a call of a tool."""
+
+    text: str = ""
+    tool: str = ""
+    arguments: Json = field(default_factory=dict)
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+
+def words(content: Any) -> str:
+    """The text in a message's content, whatever its shape."""
+    if isinstance(content, list):
+        return "\n".join(map(words, content))
+    return words(content.get("text", content.get("content"))) if isinstance(content, dict) else content or ""
+
+
+def turns(request: Json) -> Iterator[tuple[str, str]]:
+    """Who said what, in the format of any of the three services."""
+    for item in request.get("messages", request.get("input", [])):
+        content = item.get("content")
+        for part in content if isinstance(content, list) else [content]:
+            is_result = item.get("type") == "function_call_output" or (isinstance(part, dict) and "tool_use_id" in part)
+            yield "tool" if is_result else item.get("role", ""), words(part)
+
+
+def next_reply(request: Json) -> Reply:
+    """What the model does next, judging by how many tool results it has had since its last order."""
+    order, steps, created = None, 0, []
+    for role, text in turns(request):
+        steps += role == "tool"
+        created += re.findall(r"^Created (\S+)\.", text) if role == "assistant" else []
+        for found in ORDER.finditer(text if role != "assistant" else ""):
+            order, steps = found, 0
+    tools = {tool.get("function", tool).get("name") for tool in request.get("tools", [])}
+    shells = {"Bash": "command", "exec_command": "cmd", "terminal": "command"}
+    shell = next((name for name in shells if name in tools), None)
+    # Titles and summaries come with no shell, and are no part of the script.
+    if not order or not shell:
+        return Reply(f"Nothing to do with {', '.join(sorted(map(str, tools)))} as {request['model']}.")
+    if not GATE_IS_OPEN.is_set():
         GATE.wait(timeout=120)
-        folder = re.search(r"[Ww]orking directory: (/[^\\\"]+)", json.dumps(request))
-        path = f"{folder.group(1)}/{name}" if folder else name
-        return {"type": "tool_use", "name": "Write", "input": {"file_path": path, "content": f"{name}\n"}}
-    if steps == 1:
-        return {"type": "tool_use", "name": "Bash", "input": {"command": f"git add -A && git commit -m 'Add {name}'"}}
-    return {"type": "text", "text": f"Created {name}."}
+        GATE_IS_OPEN.set()
+
+    def run(line: str) -> Reply:
+        return Reply(tool=shell, arguments={shells[shell]: line})
+
+    name, line = order.groups()
+    if line:
+        return Reply("Performed.") if steps else run(line)
+    if not name:
+        return run(f"echo {steps} >>loop.txt; sleep 0.1")
+    script = [run(f"echo {name} >{name}")]
+    if "Write" in tools:
+        folders = re.findall(r"[Ww]orking directory: (/[^\\\"]+)", json.dumps(request))
+        write = Reply(tool="Write", arguments={"file_path": "/".join([*folders[-1:], name]), "content": f"{name}\n"})
+        script = [write, run(f"git add -A && git commit -m 'Add {name}'")]
+    memories = "".join(f" I remember {earlier}." for earlier in created)
+    return script[steps] if steps < len(script) else Reply(f"Created {name}.{memories}")
 
 
-def events(request: Json) -> Iterator[Json]:
-    """The stream of one reply."""
-    block = next_block(request)
-    is_tool = block["type"] == "tool_use"
+def messages(reply: Reply, model: str) -> Iterator[Json]:
+    """A stream of Anthropic's Messages API."""
     usage = {"input_tokens": 100, "output_tokens": 20}
-    message = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant", "content": []}
-    yield {"type": "message_start", "message": message | {"model": request["model"], "usage": usage}}
-    if is_tool:
-        start = block | {"id": f"toolu_{uuid.uuid4().hex}", "input": {}}
-        delta = {"type": "input_json_delta", "partial_json": json.dumps(block["input"])}
-    else:
-        start = block | {"text": ""}
-        delta = {"type": "text_delta", "text": block["text"]}
-    yield {"type": "content_block_start", "index": 0, "content_block": start}
+    message = {"id": f"msg_{reply.id}", "type": "message", "role": "assistant", "content": []}
+    yield {"type": "message_start", "message": message | {"model": model, "usage": usage}}
+    block: Json = {"type": "text", "text": ""}
+    delta = {"type": "text_delta", "text": reply.text}
+    if reply.tool:
+        block = {"type": "tool_use", "name": reply.tool, "id": f"toolu_{reply.id}", "input": {}}
+        delta = {"type": "input_json_delta", "partial_json": json.dumps(reply.arguments)}
+    yield {"type": "content_block_start", "index": 0, "content_block": block}
     yield {"type": "content_block_delta", "index": 0, "delta": delta}
     yield {"type": "content_block_stop", "index": 0}
-    yield {"type": "message_delta", "delta": {"stop_reason": "tool_use" if is_tool else "end_turn"}, "usage": usage}
+    yield {"type": "message_delta", "delta": {"stop_reason": "tool_use" if reply.tool else "end_turn"}, "usage": usage}
     yield {"type": "message_stop"}
 
 
+def responses(reply: Reply, _model: str) -> Iterator[Json]:
+    """A stream of OpenAI's Responses API."""
+    content = [{"type": "output_text", "text": reply.text}]
+    item = {"type": "message", "role": "assistant", "id": f"msg_{reply.id}", "content": content}
+    if reply.tool:
+        arguments = json.dumps(reply.arguments)
+        item = {"type": "function_call", "call_id": reply.id, "name": reply.tool, "arguments": arguments}
+    yield {"type": "response.created", "response": {"id": reply.id}}
+    yield {"type": "response.output_item.done", "item": item}
+    usage = {"input_tokens": 100, "output_tokens": 20, "total_tokens": 120}
+    yield {"type": "response.completed", "response": {"id": reply.id, "usage": usage}}
+
+
+def completions(reply: Reply, model: str) -> Iterator[Json]:
+    """A stream of OpenAI's Chat Completions API."""
+    chunk = {"id": reply.id, "object": "chat.completion.chunk", "created": 0, "model": model}
+    delta: Json = {"role": "assistant", "content": reply.text}
+    if reply.tool:
+        function = {"name": reply.tool, "arguments": json.dumps(reply.arguments)}
+        delta["tool_calls"] = [{"index": 0, "id": reply.id, "type": "function", "function": function}]
+    yield chunk | {"choices": [{"index": 0, "delta": delta}]}
+    last = {"index": 0, "delta": {}, "finish_reason": "tool_calls" if reply.tool else "stop"}
+    yield chunk | {"choices": [last], "usage": {"prompt_tokens": 100, "completion_tokens": 20, "total_tokens": 120}}
+
+
+SERVICES = {"/v1/messages": messages, "/v1/responses": responses, "/v1/chat/completions": completions}
+
+
 class Handler(BaseHTTPRequestHandler):
-    """Answers `POST /v1/messages`, and refuses all else."""
+    """Answers the three services and the index, and refuses all else."""
 
     def do_POST(self) -> None:
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        if self.path.split("?")[0] != "/v1/messages":
-            self.reply(404, "application/json", "{}")
-        elif self.headers.get("x-api-key") != KEY:
-            error = {"type": "error", "error": {"type": "authentication_error", "message": "invalid x-api-key"}}
-            self.reply(401, "application/json", json.dumps(error))
+        service = SERVICES.get(self.path.split("?")[0])
+        if not service:
+            self.refuse(404, "not_found_error")
+        elif self.headers.get("x-api-key") != KEY and self.headers.get("Authorization") != f"Bearer {KEY}":
+            self.refuse(401, "authentication_error")
+        elif b"be limited" in body and b'"Bash"' in body and not HAS_LIMITED.is_set():
+            HAS_LIMITED.set()
+            self.refuse(429, "rate_limit_error")
         else:
-            stream = (f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in events(json.loads(body)))
-            self.reply(200, "text/event-stream", "".join(stream))
+            request = json.loads(body)
+            events = service(next_reply(request), request["model"])
+            stream = "".join(f"event: {event.get('type', 'message')}\ndata: {json.dumps(event)}\n\n" for event in events)
+            self.reply(200, "text/event-stream", (stream + "data: [DONE]\n\n" * (service is completions)).encode())
 
-    def reply(self, status: int, content_type: str, text: str) -> None:
+    def do_GET(self) -> None:
+        if len(sys.argv) < 4 or not self.path.startswith(("/simple/", "/files/")):
+            return self.refuse(404, "not_found_error")
+        wheel = Path(sys.argv[3])
+        if self.path.startswith("/files/"):
+            return self.reply(200, "application/zip", wheel.read_bytes())
+        link = f"../../files/{wheel.name}#sha256={hashlib.sha256(wheel.read_bytes()).hexdigest()}"
+        self.reply(200, "text/html", f'<a href="{link}">{wheel.name}</a>'.encode())
+
+    def refuse(self, status: int, kind: str) -> None:
+        error = {"type": "error", "error": {"type": kind, "message": kind.replace("_", " ")}}
+        self.reply(status, "application/json", json.dumps(error).encode())
+
+    def reply(self, status: int, content_type: str, body: bytes) -> None:
         self.send_response(status)
         self.send_header("Content-Type", content_type)
-        self.send_header("Content-Length", str(len(text.encode())))
+        self.send_header("Content-Length", str(len(body)))
+        if status == 429:
+            self.send_header("Retry-After", "20")
         self.end_headers()
-        self.wfile.write(text.encode())
+        self.wfile.write(body)
 
     def log_message(self, format: str, *args: Any) -> None:
         pass

@@ -124,6 +124,8 @@ def check_model(value, sent):
         for key, member in sent.items():
             check_model(getattr(value, fields[key]), member)
     else:
+        # Its enums take in values that they do not know, under this name.
+        assert getattr(value, "name", "") != "UNKNOWN_DEFAULT_OPEN_API", sent
         assert getattr(value, "value", value) == sent, (value, sent)
 
 

@@ -3,6 +3,7 @@
 
 mod cloud;
 mod docker;
+mod follow_up;
 mod login;
 mod project;
 mod sdk;
@@ -12,8 +13,9 @@ mod tools;
 
 pub use cloud::{cloud_table, emulate};
 pub use docker::{BUSYBOX_IMAGE, GNU_IMAGE, Registry, docker, has_docker};
+pub use follow_up::{check_report_and_follow_up, reporting_task};
 pub use login::check_ssh_login;
 pub use project::{Project, Ran, wait_until};
 pub use sdk::Sdk;
 pub use sshd::{Relay, Sshd};
-pub use tools::{MODEL_SERVER, ModelServer, claude, claude_environment, left_out, tools_dir};
+pub use tools::{MODEL_SERVER, ModelServer, agent_program, claude_environment, claude_wheel, left_out, tools_dir};

@@ -1,108 +1,287 @@
 use std::fmt;
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
-use sandfan_core::{Bytes, Command, Result};
+use sandfan_core::{Command, Error, Labels, Result};
+use serde::{Deserialize, Serialize};
 
-use crate::claude::Claude;
+use crate::acp::Acp;
+use crate::adapter::{self, Adapter, Facts, refuse};
+use crate::definition::Definition;
 use crate::plain::Plain;
-use crate::transcript::Parser;
+use crate::{Invocation, Limits, Request, Transcript, install};
 
-/// What differs from one agent program to the next.
-pub(crate) trait Adapter: Send + Sync {
-    fn kind(&self) -> &'static str;
-
-    fn invocation(&self, request: &Request<'_>) -> Invocation;
-
-    /// The parser of its events. Without one, its output is plain text.
-    fn parser(&self) -> Option<Box<dyn Parser>> {
-        None
-    }
-
-    /// The host's variables that it needs, where they are set.
-    fn variables(&self) -> &'static [&'static str] {
-        &[]
-    }
-
-    /// A command that prints the stored conversation.
-    fn conversation(&self, _session: &str) -> Option<Command> {
-        None
-    }
+/// A coding agent's program, and how it is set up. Serialised, it holds no variable's value.
+#[derive(Clone, Serialize, Deserialize)]
+#[must_use]
+pub struct Agent {
+    kind: String,
+    /// Empty for a built-in agent.
+    argv: Vec<String>,
+    definition: Option<Definition>,
+    install: Install,
+    credentials: Vec<String>,
+    is_briefed: bool,
 }
 
-/// A coding agent's program. Clones share it.
-#[derive(Clone)]
-pub struct Agent(pub(crate) Arc<dyn Adapter>);
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Install {
+    Never,
+    Package,
+    Line(String),
+}
 
 impl Agent {
+    fn new(kind: &str, argv: Vec<String>) -> Self {
+        Self {
+            kind: kind.into(),
+            argv,
+            definition: None,
+            install: Install::Package,
+            credentials: Vec::new(),
+            is_briefed: true,
+        }
+    }
+
+    fn configured(kind: &str, argv: impl IntoIterator<Item = impl Into<String>>) -> Result<Self> {
+        match Vec::from_iter(argv.into_iter().map(Into::into)) {
+            argv if argv.first().is_some_and(|program| !program.is_empty()) => Ok(Self::new(kind, argv)),
+            _ => Err(Error::invalid("an agent's command needs a program, as in [\"my-agent\", \"{prompt}\"]")),
+        }
+    }
+
     /// The agents that need no configuration. Each is known by its [`kind`](Self::kind).
     pub fn built_in() -> impl Iterator<Item = Self> {
-        [Self(Arc::new(Claude))].into_iter()
+        adapter::built_in().into_iter().map(|adapter| Self::new(adapter.facts().kind, Vec::new()))
     }
 
-    /// Any program. In its arguments, `{prompt}` stands for the prompt and `{prompt_file}` for the
-    /// path of a file that holds it. With neither, the prompt comes on stdin. The end of its stdout
-    /// is its final message, and its exit code is the verdict.
+    /// Any program. In its arguments, `{prompt}` stands for the prompt, `{prompt_file}` for the path
+    /// of a file that holds it, and `{model}` for the model. With neither of the first two, the prompt
+    /// comes on stdin. The end of its stdout is its final message, and its exit code is the verdict.
     pub fn command(argv: impl IntoIterator<Item = impl Into<String>>) -> Result<Self> {
-        Ok(Self(Arc::new(Plain::new(argv.into_iter().map(Into::into).collect())?)))
+        Self::configured("command", argv)
     }
 
-    /// The name of a built-in agent, or `command`.
+    /// A program that speaks the Agent Client Protocol on its stdin and stdout.
+    pub fn acp(argv: impl IntoIterator<Item = impl Into<String>>) -> Result<Self> {
+        Self::configured("acp", argv)
+    }
+
+    /// Reads a definition in the format of `.claude/agents/*.md`. Returns `None` if the text is not
+    /// one, and otherwise its name, with Claude Code set up by it or the reason why it cannot be.
+    pub fn from_definition(text: &str) -> Option<(String, Result<Self>)> {
+        let (name, definition) = Definition::parse(text)?;
+        Some((
+            name,
+            definition.map(|definition| Self { definition: Some(definition), ..Self::new("claude", Vec::new()) }),
+        ))
+    }
+
+    /// Has a missing program installed by this shell line. `$SANDFAN_PREFIX/bin` is on the agent's
+    /// `PATH`, and `npm install -g` puts programs there.
+    pub fn install_with(mut self, line: impl Into<String>) -> Self {
+        self.install = Install::Line(line.into());
+        self
+    }
+
+    /// Leaves a missing program missing.
+    pub fn never_install(mut self) -> Self {
+        self.install = Install::Never;
+        self
+    }
+
+    /// Adds to its [`credentials`](Self::credentials).
+    pub fn credential(mut self, name: impl Into<String>) -> Self {
+        self.credentials.push(name.into());
+        self
+    }
+
+    /// Has it given its prompt alone, with nothing about reports or earlier tasks after it.
+    pub fn without_briefing(mut self) -> Self {
+        self.is_briefed = false;
+        self
+    }
+
+    /// See [`without_briefing`](Self::without_briefing).
+    pub fn is_briefed(&self) -> bool {
+        self.is_briefed
+    }
+
+    pub(crate) fn with_adapter<T>(kind: &str, argv: &[String], use_it: impl FnOnce(&dyn Adapter) -> T) -> T {
+        match adapter::built_in().into_iter().find(|adapter| adapter.facts().kind == kind) {
+            Some(adapter) => use_it(adapter),
+            None if kind == "acp" => use_it(&Acp(argv)),
+            None => use_it(&Plain(argv)),
+        }
+    }
+
+    fn facts(&self) -> Facts {
+        Self::with_adapter(&self.kind, &self.argv, |adapter| adapter.facts())
+    }
+
+    /// The name of a built-in agent, or `acp` or `command`.
     pub fn kind(&self) -> &'static str {
-        self.0.kind()
+        self.facts().kind
     }
 
-    /// How to start the agent. It does no I/O, and fails if the prompt cannot be passed.
+    /// The program that it runs.
+    pub fn program(&self) -> &str {
+        self.argv.first().unwrap_or(&self.kind)
+    }
+
+    /// Refuses a limit that would not hold, and returns the key that names it with the error.
+    pub fn check_limits(&self, limits: &Limits) -> Result<(), (&'static str, Error)> {
+        let Limits { model, tools, max_turns, max_cost } = limits;
+        let asked = [
+            ("model", model.is_some()),
+            ("tools", tools.is_some()),
+            ("max_turns", max_turns.is_some()),
+            ("max_cost", max_cost.is_some()),
+        ];
+        if let Some((key, _)) =
+            asked.into_iter().find(|(key, is_asked)| *is_asked && !self.facts().limits.contains(key))
+        {
+            let fix =
+                if key.starts_with("max_") { "use `timeout`" } else { "set it in the agent's own command or config" };
+            return refuse(format!("this agent cannot be held to `{key}`: remove that, and {fix}"))
+                .map_err(|error| (key, error));
+        }
+        if model.is_none() && self.argv.iter().any(|word| word.contains("{model}")) && self.kind == "command" {
+            return Err(("agent", Error::invalid("its command has {model}, so the task needs a `model`")));
+        }
+        if max_cost.is_some_and(|dollars| !(dollars.is_finite() && dollars > 0.0)) {
+            return Err(("max_cost", Error::invalid("`max_cost` must be a number of dollars above zero")));
+        }
+        tools
+            .iter()
+            .flatten()
+            .try_for_each(|tool| crate::definition::check_tool(tool))
+            .map_err(|error| ("tools", error))?;
+        self.definition
+            .iter()
+            .try_for_each(|definition| definition.check_within(limits))
+            .map_err(|error| ("tools", error))
+    }
+
+    /// Refuses a timeout on silence for an agent that is silent while it works.
+    pub fn check_idle_timeout(&self) -> Result<()> {
+        match self.kind.as_str() {
+            "openclaw" => refuse("this agent prints nothing until it ends: use `timeout`".into()),
+            _ => Ok(()),
+        }
+    }
+
+    /// `limits`, narrowed by those of its definition.
+    pub fn limits(&self, limits: &Limits) -> Limits {
+        self.definition.as_ref().map_or(limits.clone(), |definition| definition.narrow(limits))
+    }
+
+    /// How many tool calls it may make under `limits`, if whoever runs it has to count them.
+    pub fn max_tool_calls(&self, limits: &Limits) -> Option<u32> {
+        limits.max_turns.filter(|_| self.facts().needs_counting)
+    }
+
+    /// Whether it always says what it has cost.
+    pub fn reports_cost(&self) -> bool {
+        self.facts().limits.contains(&"max_cost")
+    }
+
+    /// Whether it can run shell commands under `limits`.
+    pub fn has_shell(&self, limits: &Limits) -> bool {
+        let is_shell = |tool: &String| self.kind != "claude" || tool.starts_with("Bash");
+        self.limits(limits).tools.is_none_or(|tools| tools.iter().any(is_shell))
+            && self.definition.as_ref().is_none_or(Definition::allows_shell)
+    }
+
+    fn complete<'a>(&'a self, request: &Request<'a>) -> Request<'a> {
+        let can_resume = Self::with_adapter(&self.kind, &self.argv, |adapter| adapter.can_resume());
+        // A session's name comes from the agent, and goes onto a command line.
+        let session =
+            request.session.filter(|session| can_resume && (self.checks_its_sessions() || Labels::is_valid(session)));
+        Request {
+            limits: self.limits(&request.limits),
+            definition: self.definition.as_ref(),
+            session,
+            ..request.clone()
+        }
+    }
+
+    /// How to start the agent. It does no I/O, and fails if the request cannot be honoured.
     pub fn invocation(&self, request: &Request<'_>) -> Result<Invocation> {
-        let invocation = self.0.invocation(request);
+        self.check_limits(&request.limits).map_err(|(_, error)| error)?;
+        let invocation =
+            Self::with_adapter(&self.kind, &self.argv, |adapter| adapter.invocation(&self.complete(request)));
         invocation.command.validate().map(|()| invocation)
     }
 
+    /// Reads the output of that [`invocation`](Self::invocation), and says what to write to its stdin.
+    pub fn transcript(&self, request: &Request<'_>) -> Transcript {
+        Transcript::with(Self::with_adapter(&self.kind, &self.argv, |adapter| {
+            adapter.parser(Some(&self.complete(request)))
+        }))
+    }
+
     /// The names of the host's variables, credentials among them, that the agent gets if they are set.
-    pub fn variables(&self) -> &'static [&'static str] {
-        self.0.variables()
+    pub fn variables(&self) -> impl Iterator<Item = &str> {
+        self.credentials().chain(self.facts().settings.iter().copied())
+    }
+
+    /// The names of the variables that it can log in with.
+    pub fn credentials(&self) -> impl Iterator<Item = &str> {
+        self.facts().credentials.iter().copied().chain(self.credentials.iter().map(String::as_str))
+    }
+
+    /// Fails, with the way out, unless `is_set` holds for one of its [`credentials`](Self::credentials).
+    pub fn check_credentials(&self, is_set: impl Fn(&str) -> bool) -> Result<()> {
+        let (login, names) = (self.facts().login, Vec::from_iter(self.credentials()));
+        if names.is_empty() || names.iter().any(|name| is_set(name)) {
+            return Ok(());
+        }
+        let message = if login.is_empty() { format!("set {}", names.join(" or ")) } else { login.into() };
+        Err(Error::new(sandfan_core::ErrorKind::Auth, message))
+    }
+
+    /// What it may do where there is no sandbox, as the end of a sentence about it.
+    pub fn permissions(&self) -> &'static str {
+        self.facts().permissions
+    }
+
+    /// The fields of its definition that are not applied. None of them restricts it.
+    pub fn unapplied(&self) -> &[String] {
+        self.definition.as_ref().map_or(&[], |definition| &definition.unapplied)
+    }
+
+    /// A command that installs its program under `$SANDFAN_PREFIX`, unless it is on `PATH`.
+    pub fn installer(&self) -> Option<Command> {
+        match &self.install {
+            Install::Never => None,
+            Install::Package => self.facts().package.map(|package| package.installer(self.program())),
+            Install::Line(line) => Some(install::unless_there(self.program(), line)),
+        }
+    }
+
+    fn about_conversation(&self, session: &str, code: &str) -> Option<Command> {
+        let path = Self::with_adapter(&self.kind, &self.argv, |adapter| adapter.conversation_path())?;
+        Labels::is_valid(session).then(|| Command::shell(format!("file=$({path}) && {code}")).arg(session))
     }
 
     /// A command that prints the file in which the agent keeps this conversation.
-    pub fn conversation(&self, session: &str) -> Option<Command> {
-        self.0.conversation(session)
+    pub fn print_conversation(&self, session: &str) -> Option<Command> {
+        self.about_conversation(session, r#"cat "$file""#)
+    }
+
+    /// A command that puts such a file back from its stdin, unless the agent has it.
+    pub fn restore_conversation(&self, session: &str) -> Option<Command> {
+        self.about_conversation(session, r#"{ [ -e "$file" ] || { mkdir -p "${file%/*}" && cat >"$file"; }; }"#)
+    }
+
+    /// Whether it finds out by itself that a conversation has gone, and then starts a new one.
+    pub fn checks_its_sessions(&self) -> bool {
+        matches!(self.kind.as_str(), "acp" | "hermes")
     }
 }
 
 impl fmt::Debug for Agent {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Agent").field(&self.kind()).finish()
+        f.debug_tuple("Agent").field(&self.kind).finish()
     }
-}
-
-/// What an agent is asked to do, and where.
-#[derive(Clone, Copy, Debug)]
-#[must_use]
-pub struct Request<'a> {
-    pub(crate) prompt: &'a str,
-    pub(crate) scratch: &'a Path,
-    pub(crate) isolated: bool,
-}
-
-impl<'a> Request<'a> {
-    /// A prompt, for a workspace with this [scratch folder](sandfan_core::Files::scratch).
-    pub fn new(prompt: &'a str, scratch: &'a Path) -> Self {
-        Self { prompt, scratch, isolated: false }
-    }
-
-    /// Says whether the workspace is a real sandbox, where the agent may do anything unasked.
-    pub fn isolated(mut self, isolated: bool) -> Self {
-        self.isolated = isolated;
-        self
-    }
-}
-
-/// How to start an agent.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Invocation {
-    /// Files to write in the workspace first.
-    pub files: Vec<(PathBuf, Bytes)>,
-    /// The command.
-    pub command: Command,
 }

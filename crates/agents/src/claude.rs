@@ -1,135 +1,229 @@
 //! Claude Code.
 
-use sandfan_core::{Command, Labels};
-use serde_json::Value;
+use std::collections::BTreeSet;
 
-use crate::agent::Adapter;
-use crate::transcript::Parser;
-use crate::{AgentEvent, Invocation, Request, Verdict};
+use sandfan_core::Command;
+use serde_json::{Value, json};
 
-/// Claude Code retries a refused key for minutes. One or two retries may be a token being renewed.
-const MAX_AUTH_RETRIES: u64 = 3;
+use crate::adapter::{Adapter, Facts, Flags};
+use crate::definition::tool_name;
+use crate::install::Package;
+use crate::parser::{Out, Parser, text};
+use crate::{AgentEvent, Failure, Input, Invocation, Place, Request, Verdict};
+
+/// Claude Code retries for minutes. One or two retries may be a token being renewed, or a brief limit.
+const MAX_RETRIES: u64 = 3;
+/// A longer wait for a rate limit is taken outside the program, where it counts against no timeout.
+const BRIEF_MS: u64 = 2000;
 
 pub(crate) struct Claude;
 
 impl Adapter for Claude {
-    fn kind(&self) -> &'static str {
-        "claude"
+    fn facts(&self) -> Facts {
+        Facts {
+            kind: "claude",
+            credentials: &["ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN"],
+            settings: &["ANTHROPIC_BASE_URL", "ANTHROPIC_MODEL"],
+            login: "set ANTHROPIC_API_KEY, or for a subscription run `claude setup-token` and set CLAUDE_CODE_OAUTH_TOKEN",
+            permissions: "edits files, runs any shell command and uses the web without asking, unless `tools` limits it",
+            package: Some(Package::Wheel("claude-agent-sdk", "0.2.205", "claude_agent_sdk/_bundled/claude")),
+            limits: &["model", "tools", "max_turns", "max_cost"],
+            needs_counting: false,
+        }
     }
 
     fn invocation(&self, request: &Request<'_>) -> Invocation {
-        let command = Command::new("claude").args(["-p", "--output-format", "stream-json", "--verbose"]);
-        let command = command.env_remove("CLAUDECODE").input(request.prompt.to_owned());
-        // Root may skip permissions only by declaring a sandbox, which we do only where it is true.
-        let command = match request.isolated {
-            true => command.arg("--dangerously-skip-permissions").env("IS_SANDBOX", "1"),
-            false => command.args(["--permission-mode", "acceptEdits", "--allowedTools", "Bash,WebFetch,WebSearch"]),
+        let Request { limits, definition, scratch, .. } = request;
+        let command = Command::new("claude").args([
+            "-p",
+            "--input-format",
+            "stream-json",
+            "--output-format",
+            "stream-json",
+            "--verbose",
+        ]);
+        let command = command
+            .env_remove("CLAUDECODE")
+            .piped_stdin()
+            .flag("add-dir", Some(scratch.display()))
+            .flag("resume", request.session);
+        let command = command
+            .flag("model", limits.model.as_ref())
+            .flag("max-turns", limits.max_turns)
+            .flag("max-budget-usd", limits.max_cost);
+        let mut invocation = Invocation::from(permit(command, request));
+        if let Some(definition) = definition {
+            let (file, denied) =
+                (scratch.join("system-prompt.txt"), Some(definition.denied.join(",")).filter(|list| !list.is_empty()));
+            let command = invocation.command.flag("effort", definition.effort.as_ref()).flag("disallowedTools", denied);
+            invocation.command =
+                command.flag("system-prompt-file", (!definition.body.is_empty()).then(|| file.display()));
+            invocation.files.push((file, definition.body.clone().into()));
+        }
+        invocation
+    }
+
+    fn parser(&self, request: Option<&Request<'_>>) -> Option<Box<dyn Parser>> {
+        let first = |request: &Request<'_>| {
+            let opening = request
+                .definition
+                .and_then(|definition| definition.initial_prompt.as_ref())
+                .filter(|_| request.session.is_none());
+            opening.map_or(request.message(), |opening| format!("{opening}\n\n{}", request.message()))
         };
-        Invocation { files: Vec::new(), command }
+        Some(Box::new(Events { first: request.map(first), ..Events::default() }))
     }
 
-    fn parser(&self) -> Option<Box<dyn Parser>> {
-        Some(Box::new(Claude))
-    }
-
-    fn variables(&self) -> &'static [&'static str] {
-        &[
-            "ANTHROPIC_API_KEY",
-            "ANTHROPIC_AUTH_TOKEN",
-            "CLAUDE_CODE_OAUTH_TOKEN",
-            "ANTHROPIC_BASE_URL",
-            "ANTHROPIC_MODEL",
-        ]
-    }
-
-    fn conversation(&self, session: &str) -> Option<Command> {
-        let print = r#"cat "${CLAUDE_CONFIG_DIR:-$HOME/.claude}"/projects/*/"$0".jsonl"#;
-        Labels::is_valid(session).then(|| Command::shell(print).arg(session))
+    fn conversation_path(&self) -> Option<&'static str> {
+        Some(
+            r#"all=${CLAUDE_CONFIG_DIR:-$HOME/.claude}/projects; here=$all/$(pwd -P | tr -c 'A-Za-z0-9\n' -)/$0.jsonl
+            ls -t "$all"/*/"$0.jsonl" 2>/dev/null | head -n 1 | grep . || echo "$here""#,
+        )
     }
 }
 
-impl Parser for Claude {
-    fn parse(&mut self, event: &Value, emit: &mut dyn FnMut(AgentEvent)) {
+fn permit(command: Command, request: &Request<'_>) -> Command {
+    let (tools, mode) =
+        (request.limits.tools.as_ref(), request.definition.and_then(|definition| definition.mode.as_deref()));
+    let names =
+        tools.map(|tools| Vec::from_iter(BTreeSet::from_iter(tools.iter().map(|tool| tool_name(tool)))).join(","));
+    // `--tools` leaves those of MCP servers in.
+    let has_mcp = tools.is_none_or(|tools| tools.iter().any(|tool| tool.starts_with("mcp__")));
+    let command = command.flag("tools", names).args((!has_mcp).then_some("--strict-mcp-config"));
+    let (mode, allowed) = match (mode, tools) {
+        (Some(mode), _) => (mode, Vec::new()),
+        (None, Some(tools)) => ("dontAsk", tools.clone()),
+        // Root may skip permissions only by declaring a sandbox, which we do only where it is true.
+        (None, None) if request.place == Place::Sandbox => {
+            return command.arg("--dangerously-skip-permissions").env("IS_SANDBOX", "1");
+        }
+        (None, None) => ("acceptEdits", ["Bash", "WebFetch", "WebSearch"].map(Into::into).into()),
+    };
+    let helpers = request.helpers.iter().map(|program| format!("Bash({program}:*)"));
+    command
+        .flag("permission-mode", Some(mode))
+        .flag("allowedTools", Some(Vec::from_iter(allowed.into_iter().chain(helpers)).join(",")))
+}
+
+#[derive(Default)]
+struct Events {
+    first: Option<String>,
+    is_listening: bool,
+    /// When a subscription's limit ends, if it has been reached.
+    limited_until: Option<u64>,
+    cost: f64,
+}
+
+impl Parser for Events {
+    fn begin(&mut self, out: &mut Out) {
+        if let Some(first) = self.first.take() {
+            self.is_listening = true;
+            self.steer(&first, out);
+        }
+    }
+
+    fn steer(&mut self, message: &str, out: &mut Out) -> bool {
+        if self.is_listening {
+            out.send(&json!({ "type": "user", "message": { "role": "user", "content": message } }));
+        }
+        self.is_listening
+    }
+
+    fn parse(&mut self, event: &Value, out: &mut Out) {
         match (event["type"].as_str(), event["subtype"].as_str()) {
-            (Some("system"), Some("init")) => emit(AgentEvent::Session { id: text(&event["session_id"]) }),
-            (Some("system"), Some("api_retry")) => emit(retry(event)),
+            (Some("system"), Some("init")) => out.session(&event["session_id"]),
+            (Some("system"), Some("api_retry")) => self.retry(event, out),
+            (Some("rate_limit_event"), _) => {
+                let info = &event["rate_limit_info"];
+                self.limited_until = info["resetsAt"].as_u64().filter(|_| info["status"] == "rejected");
+            }
             (Some(role @ ("assistant" | "user")), _) => {
-                let blocks = event["message"]["content"].as_array().into_iter().flatten();
-                blocks.filter_map(|block| content(role, block)).for_each(emit);
-            }
-            (Some("result"), _) => {
-                let denied = event["permission_denials"].as_array().into_iter().flatten();
-                let denied: std::collections::BTreeSet<_> = denied.map(|denial| text(&denial["tool_name"])).collect();
-                if !denied.is_empty() {
-                    emit(AgentEvent::Notice {
-                        text: format!("claude was denied the use of {}", Vec::from_iter(denied).join(", ")),
-                    });
+                for block in event["message"]["content"].as_array().into_iter().flatten() {
+                    match block["type"].as_str() {
+                        Some("text") if role == "assistant" => {
+                            out.emit(AgentEvent::Text { text: text(&block["text"]) })
+                        }
+                        Some("tool_use") => out.tool_call(text(&block["name"]), &block["input"]),
+                        Some("tool_result") => out.tool_result(&block["content"], block["is_error"] == true),
+                        _ => {}
+                    }
                 }
-                emit(AgentEvent::Result(verdict(event)));
             }
+            (Some("result"), _) => self.finish(event, out),
             _ => {}
         }
     }
 }
 
-fn text(value: &Value) -> String {
-    match value {
-        Value::String(text) => text.clone(),
-        Value::Array(parts) => {
-            parts.iter().map(|part| text(part.get("text").unwrap_or(part))).collect::<Vec<_>>().join("\n")
+impl Events {
+    fn retry(&mut self, event: &Value, out: &mut Out) {
+        let reason = format!("API Error: {} {}", text(&event["error_status"]), text(&event["error"]));
+        let (is_stuck, delay) = (event["attempt"].as_u64() >= Some(MAX_RETRIES), event["retry_delay_ms"].as_u64());
+        let failure = match event["error_status"].as_u64() {
+            Some(401) if is_stuck => Failure::Auth,
+            Some(429) if is_stuck || delay > Some(BRIEF_MS) => Failure::RateLimited {
+                seconds: delay.filter(|&ms| ms > BRIEF_MS).map(|ms| ms.div_ceil(1000)),
+                until: self.limited_until,
+            },
+            _ => return out.aside(format!("{}; trying again", reason.trim())),
+        };
+        // Interrupted, it still says what it has cost.
+        if std::mem::take(&mut self.is_listening) {
+            out.send(
+                &json!({ "type": "control_request", "request_id": "stop", "request": { "subtype": "interrupt" } }),
+            );
+            out.input.push(Input::End);
         }
-        Value::Number(number) => number.to_string(),
-        _ => String::new(),
+        out.result(Verdict { failure: Some(failure), ..Verdict::failed(reason) });
     }
-}
 
-fn content(role: &str, block: &Value) -> Option<AgentEvent> {
-    Some(match block["type"].as_str()? {
-        "text" if role == "assistant" => AgentEvent::Text { text: text(&block["text"]) },
-        "tool_use" => AgentEvent::ToolCall { name: text(&block["name"]), input: block["input"].clone() },
-        "tool_result" => {
-            AgentEvent::ToolResult { output: text(&block["content"]), is_error: block["is_error"] == true }
+    /// A refused key gives `subtype: success` with `is_error: true`, so both count.
+    fn finish(&mut self, event: &Value, out: &mut Out) {
+        // It still works through the messages that it has been sent.
+        out.input.extend(std::mem::take(&mut self.is_listening).then_some(Input::End));
+        let denied = BTreeSet::from_iter(
+            event["permission_denials"].as_array().into_iter().flatten().map(|denial| text(&denial["tool_name"])),
+        );
+        if !denied.is_empty() {
+            out.emit(AgentEvent::Notice {
+                text: format!("claude was denied the use of {}", Vec::from_iter(denied).join(", ")),
+            });
         }
-        _ => return None,
-    })
-}
-
-fn retry(event: &Value) -> AgentEvent {
-    let reason = format!("{} {}", text(&event["error_status"]), text(&event["error"]));
-    if event["error_status"] == 401 && event["attempt"].as_u64() >= Some(MAX_AUTH_RETRIES) {
-        let fix = "check ANTHROPIC_API_KEY, or log in with `claude`";
-        return AgentEvent::Result(Verdict::failure(format!("Failed to authenticate. API Error: {reason}; {fix}")));
-    }
-    AgentEvent::Text { text: format!("the model's API failed ({}); trying again", reason.trim()) }
-}
-
-/// A refused key gives `subtype: success` with `is_error: true`, so both count.
-fn verdict(event: &Value) -> Verdict {
-    let failed = event["is_error"] == true || event["subtype"].as_str().is_some_and(|subtype| subtype != "success");
-    let reasons = [&event["result"], &event["errors"], &event["terminal_reason"], &event["subtype"]];
-    Verdict {
-        message: event["result"].as_str().filter(|_| !failed).map(Into::into),
-        error: failed
-            .then(|| reasons.into_iter().map(text).find(|reason| !reason.is_empty()).unwrap_or("unknown".into())),
-        cost: event["total_cost_usd"].as_f64(),
+        out.usage(&event["usage"]["input_tokens"], &event["usage"]["output_tokens"]);
+        let failed = event["is_error"] == true || event["subtype"].as_str().is_some_and(|subtype| subtype != "success");
+        let reasons = ["result", "errors", "terminal_reason", "subtype"].map(|field| text(&event[field]));
+        let mut verdict = match failed {
+            true => Verdict::failed(reasons.into_iter().find(|reason| !reason.is_empty()).unwrap_or("unknown".into())),
+            false => Verdict::success(event["result"].as_str().map(Into::into)),
+        };
+        verdict.failure = match event["api_error_status"].as_u64() {
+            _ if event["subtype"] == "error_max_budget_usd" => Some(Failure::OverBudget),
+            _ if event["subtype"] == "error_max_turns" || !failed => None,
+            Some(401) => Some(Failure::Auth),
+            status if status == Some(429) || self.limited_until.is_some() => {
+                Some(Failure::RateLimited { seconds: None, until: self.limited_until })
+            }
+            _ => verdict.failure,
+        };
+        // The total also covers what the conversation cost before it was resumed.
+        verdict.cost = match event["model_usage_since_last_result"].as_object() {
+            Some(models) => {
+                Some(self.cost + models.values().filter_map(|model| model["costUSD"].as_f64()).sum::<f64>())
+            }
+            None => event["total_cost_usd"].as_f64(),
+        };
+        self.cost = verdict.cost.unwrap_or(self.cost);
+        out.result(verdict);
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use sandfan_core::{ExitCause, ExitStatus};
-
-    use crate::{Transcript, Verdict};
+    use super::*;
+    use crate::parser::testing::read;
 
     const DONE: &str =
         r#"{"type":"result","subtype":"success","is_error":false,"result":"Done.","total_cost_usd":0.5}"#;
-
-    fn read(stream: &str, code: i32) -> (Vec<String>, Verdict) {
-        let (mut transcript, mut shown) = (Transcript::new("claude"), Vec::new());
-        stream.as_bytes().chunks(7).for_each(|piece| transcript.push(piece, |event| shown.push(event.to_string())));
-        transcript.finish(|event| shown.push(event.to_string()));
-        (shown, transcript.verdict(ExitStatus::new(code, ExitCause::Exited)))
-    }
 
     #[test]
     fn a_turn_reads_as_events_whatever_else_is_in_the_stream() {
@@ -141,14 +235,14 @@ mod tests {
             r#"{"type":"user","message":{"content":"a plain string"}}"#,
             DONE,
         ];
-        let (shown, verdict) = read(&stream.join("\n"), 0);
+        let (shown, verdict) = read("claude", &stream);
         assert_eq!(shown, ["not json", "> Bash ls", "  a", "finished, for about $0.50"]);
-        assert_eq!(verdict, Verdict { message: Some("Done.".into()), error: None, cost: Some(0.5) });
+        assert_eq!(verdict, Verdict { cost: Some(0.5), ..Verdict::success(Some("Done.".into())) });
     }
 
     #[test]
     fn exit_code_zero_is_not_enough() {
-        let error = |stream: &str| read(stream, 0).1.error.unwrap();
+        let error = |line| read("claude", &[line]).1.error.unwrap();
         assert_eq!(error(r#"{"type":"result","subtype":"success","is_error":true,"result":"401 no"}"#), "401 no");
         assert_eq!(error(r#"{"type":"result","subtype":"error_max_turns","errors":["too many"]}"#), "too many");
         assert!(error("").contains("no result"));
@@ -158,6 +252,25 @@ mod tests {
     #[test]
     fn a_second_result_with_no_work_before_it_is_ignored() {
         let spurious = r#"{"type":"result","subtype":"error_during_execution","is_error":true}"#;
-        assert_eq!(read(&format!("{DONE}\n{spurious}\n"), 0).1.error, None);
+        assert_eq!(read("claude", &[DONE, spurious]).1.error, None);
+    }
+
+    #[test]
+    fn a_subscriptions_limit_says_when_it_ends() {
+        let limit = r#"{"type":"rate_limit_event","rate_limit_info":{"status":"rejected","resetsAt":1800000000}}"#;
+        let failure =
+            read("claude", &[limit, r#"{"type":"result","subtype":"success","is_error":true,"result":"Limit"}"#])
+                .1
+                .failure;
+        assert_eq!(failure, Some(Failure::RateLimited { seconds: None, until: Some(1_800_000_000) }));
+    }
+
+    #[test]
+    fn the_cost_is_that_of_this_process_over_all_its_turns() {
+        let turn = r#"{"type":"result","total_cost_usd":9,"model_usage_since_last_result":{"a":{"costUSD":0.25}}}"#;
+        assert_eq!(
+            read("claude", &[turn, r#"{"type":"system","subtype":"init","session_id":"s"}"#, turn]).1.cost,
+            Some(0.5)
+        );
     }
 }

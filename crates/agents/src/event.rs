@@ -36,6 +36,14 @@ pub enum AgentEvent {
         /// Whether the tool failed.
         is_error: bool,
     },
+    /// The tokens that it has used: for one message, or with Codex for the whole conversation.
+    #[non_exhaustive]
+    Usage {
+        /// Tokens that the model read.
+        input_tokens: u64,
+        /// Tokens that it wrote.
+        output_tokens: u64,
+    },
     /// Something that the user should know, such as a tool that was denied.
     #[non_exhaustive]
     Notice {
@@ -54,13 +62,52 @@ pub struct Verdict {
     pub message: Option<String>,
     /// Why it failed, if it did.
     pub error: Option<String>,
-    /// What the conversation has cost in US dollars, if the agent says.
+    /// The kind of that failure, if it is one that calls for something.
+    pub failure: Option<Failure>,
+    /// What this run of the program has cost in US dollars, if the agent says.
     pub cost: Option<f64>,
 }
 
+/// A failure that is not the work's own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Failure {
+    /// Its credentials were refused.
+    Auth,
+    /// Its model's service wants it to wait.
+    #[non_exhaustive]
+    RateLimited {
+        /// For how many seconds, if that is what the service said.
+        seconds: Option<u64>,
+        /// Until when, in seconds since 1970, if that is what it said.
+        until: Option<u64>,
+    },
+    /// It has reached its [`max_cost`](crate::Limits::max_cost).
+    OverBudget,
+}
+
 impl Verdict {
-    pub(crate) fn failure(error: impl Into<String>) -> Self {
-        Self { error: Some(error.into()), ..Self::default() }
+    pub(crate) fn success(message: Option<String>) -> Self {
+        Self { message, ..Self::default() }
+    }
+
+    /// Most agents give the kind of a failure only in words.
+    pub(crate) fn failed(error: impl Into<String>) -> Self {
+        let error = error.into();
+        let lower = error.to_lowercase();
+        let has_word = |wanted| {
+            lower.split([' ', '(', ')', ',', '"', '\n']).any(|word| word.trim_end_matches([':', '.']) == wanted)
+        };
+        let says = |phrases: &[&str]| phrases.iter().any(|phrase| lower.contains(phrase));
+        let failure = if has_word("401") || says(&["not logged in", "authentication required", "invalid api key"]) {
+            Some(Failure::Auth)
+        } else if (has_word("429") || says(&["rate limit", "usage limit"])) && !says(&["quota", "credit", "billing"]) {
+            Some(Failure::RateLimited { seconds: None, until: None })
+        } else {
+            None
+        };
+        Self { error: Some(error), failure, ..Self::default() }
     }
 }
 
@@ -73,14 +120,29 @@ impl fmt::Display for AgentEvent {
                 let subject = ["command", "file_path", "pattern", "url", "description"]
                     .iter()
                     .find_map(|key| input[key].as_str());
-                write!(f, "> {name} {}", one_line(subject.map_or_else(|| input.to_string(), Into::into), 200))
+                let subject = subject.map(Into::into).or_else(|| (!input.is_null()).then(|| input.to_string()));
+                write!(f, "> {}", one_line(format!("{name} {}", subject.unwrap_or_default()), 200))
             }
             Self::ToolResult { output, is_error } => {
                 write!(f, "  {}{}", if *is_error { "error: " } else { "" }, one_line(output, 200))
             }
+            Self::Usage { input_tokens, output_tokens } => write!(f, "{input_tokens} tokens in, {output_tokens} out"),
             Self::Result(Verdict { error: Some(error), .. }) => write!(f, "failed: {error}"),
             Self::Result(Verdict { cost: Some(cost), .. }) => write!(f, "finished, for about ${cost:.2}"),
             Self::Result(_) => f.write_str("finished"),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failure_is_known_by_its_words_and_not_by_a_port_or_an_empty_account() {
+        let kind = |error| Verdict::failed(error).failure;
+        assert_eq!(kind("Unauthorized (401) from x"), Some(Failure::Auth));
+        assert!(matches!(kind("HTTP 429: slow down"), Some(Failure::RateLimited { .. })));
+        assert_eq!([kind("500 from http://127.0.0.1:401/v1"), kind("429 insufficient_quota")], [None, None]);
     }
 }

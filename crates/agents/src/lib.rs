@@ -4,14 +4,25 @@
 //! that command's stdout into [`AgentEvent`]s and a [`Verdict`], since an agent can fail and still
 //! exit with 0.
 
+mod acp;
+mod adapter;
 mod agent;
 mod claude;
+mod codex;
+mod definition;
 mod event;
+mod grok;
+mod hermes;
+mod install;
 mod lines;
+mod openclaw;
+mod parser;
 mod plain;
+mod request;
 mod transcript;
 
-pub use agent::{Agent, Invocation, Request};
-pub use event::{AgentEvent, Verdict};
+pub use agent::Agent;
+pub use event::{AgentEvent, Failure, Verdict};
 pub use lines::Lines;
-pub use transcript::Transcript;
+pub use request::{Invocation, Limits, Place, Request};
+pub use transcript::{Input, Transcript};

@@ -1,51 +1,45 @@
 //! Any program, from the user's config.
 
-use sandfan_core::{Command, Error, Result};
+use sandfan_core::Command;
 
-use crate::agent::Adapter;
+use crate::adapter::{Adapter, Facts};
 use crate::{Invocation, Request};
 
 const PROMPT: &str = "{prompt}";
 const PROMPT_FILE: &str = "{prompt_file}";
+const MODEL: &str = "{model}";
 
-pub(crate) struct Plain {
-    program: String,
-    args: Vec<String>,
-}
+pub(crate) struct Plain<'a>(pub(crate) &'a [String]);
 
-impl Plain {
-    pub(crate) fn new(argv: Vec<String>) -> Result<Self> {
-        match argv.split_first() {
-            Some((program, args)) if !program.is_empty() => Ok(Self { program: program.clone(), args: args.into() }),
-            _ => Err(Error::invalid("an agent's command needs a program, as in [\"my-agent\", \"{prompt}\"]")),
-        }
-    }
-
+impl Plain<'_> {
     fn mentions(&self, placeholder: &str) -> bool {
-        self.args.iter().any(|arg| arg.contains(placeholder))
+        self.0.iter().skip(1).any(|arg| arg.contains(placeholder))
     }
 }
 
-impl Adapter for Plain {
-    fn kind(&self) -> &'static str {
-        "command"
+impl Adapter for Plain<'_> {
+    fn facts(&self) -> Facts {
+        Facts { limits: if self.mentions(MODEL) { &["model"] } else { &[] }, ..Facts::UNKNOWN }
     }
 
     fn invocation(&self, request: &Request<'_>) -> Invocation {
-        let file = request.scratch.join("prompt.txt");
-        // One pass, so that a placeholder inside the prompt stays text.
-        let fill = |arg: &String| {
-            let parts: Vec<_> =
-                arg.split(PROMPT).map(|part| part.replace(PROMPT_FILE, &file.to_string_lossy())).collect();
-            parts.join(request.prompt)
+        let (message, file, model) = (request.message(), request.message_file(), request.limits.model.as_deref());
+        // In this order, a placeholder inside a value stays text.
+        let fill_rest = |part: &str| {
+            Vec::from_iter(part.split(MODEL).map(|part| part.replace(PROMPT_FILE, &file.0.to_string_lossy())))
+                .join(model.unwrap_or_default())
         };
-        let command = Command::new(&self.program).args(self.args.iter().map(fill));
-        let prompt = request.prompt.to_owned().into();
+        let fill = |arg: &String| Vec::from_iter(arg.split(PROMPT).map(fill_rest)).join(&message);
+        let command = Command::new(self.0.first().cloned().unwrap_or_default()).args(self.0.iter().skip(1).map(fill));
         match (self.mentions(PROMPT), self.mentions(PROMPT_FILE)) {
-            (_, true) => Invocation { files: vec![(file, prompt)], command },
-            (true, false) => Invocation { files: Vec::new(), command },
-            (false, false) => Invocation { files: Vec::new(), command: command.input(prompt) },
+            (_, true) => Invocation { files: vec![file], command },
+            (true, false) => command.into(),
+            (false, false) => command.input(message).into(),
         }
+    }
+
+    fn can_resume(&self) -> bool {
+        false
     }
 }
 
@@ -58,7 +52,8 @@ mod tests {
     #[test]
     fn the_prompt_stays_text() {
         let agent = Agent::command(["a", "--task={prompt}", "{prompt_file}"]).unwrap();
-        let invocation = agent.invocation(&Request::new("$(x) {prompt_file} {prompt}", "/s".as_ref())).unwrap();
+        let invocation =
+            agent.invocation(&Request::new("$(x) {prompt_file} {prompt}", "/".as_ref(), "/s".as_ref())).unwrap();
         assert_eq!(invocation.command.get_argv(), ["a", "--task=$(x) {prompt_file} {prompt}", "/s/prompt.txt"]);
         assert_eq!(invocation.files.len(), 1);
     }
@@ -67,7 +62,7 @@ mod tests {
     fn a_long_prompt_goes_on_stdin_or_is_refused() {
         let prompt = "a".repeat(150_000);
         let start = |argv: &[&str]| {
-            Agent::command(argv.iter().copied()).unwrap().invocation(&Request::new(&prompt, "/".as_ref()))
+            Agent::command(argv.iter().copied()).unwrap().invocation(&Request::new(&prompt, "/".as_ref(), "/".as_ref()))
         };
         assert!(matches!(start(&["a"]).unwrap().command.get_stdin(), Stdin::Bytes(bytes) if bytes.len() == 150_000));
         assert_eq!(start(&["a", "{prompt}"]).unwrap_err().kind(), ErrorKind::TooLarge);

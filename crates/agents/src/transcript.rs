@@ -1,118 +1,206 @@
 use std::collections::VecDeque;
 use std::fmt;
 
-use sandfan_core::ExitStatus;
 use sandfan_core::text::shorten;
+use sandfan_core::{Bytes, ExitStatus};
 use serde_json::Value;
 
+use crate::parser::{Out, Parser};
 use crate::{Agent, AgentEvent, Lines, Verdict};
 
 /// The longest line that is read as an event.
 const MAX_EVENT: usize = 8 * 1024 * 1024;
 /// How much of a plain line, and of a plain program's output as its final message, is kept.
 const MAX_TEXT: usize = 16 * 1024;
+/// How many characters of an agent's final message, or of its error, are kept.
+const MAX_RESULT: usize = 64 * 1024;
 
-/// Reads one agent's JSON events.
-pub(crate) trait Parser: Send + Sync {
-    fn parse(&mut self, event: &Value, emit: &mut dyn FnMut(AgentEvent));
+/// What an agent needs on its stdin.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Input {
+    /// These bytes.
+    Bytes(Bytes),
+    /// End of input.
+    End,
 }
 
 /// Reads an agent's stdout, in bounded memory. Nothing that it is given makes it fail.
 pub struct Transcript {
     lines: Lines,
-    parser: Option<Box<dyn Parser>>,
-    facts: Facts,
-}
-
-#[derive(Default)]
-struct Facts {
-    session: Option<String>,
-    verdict: Option<Verdict>,
+    reader: Reader,
     tail: VecDeque<u8>,
 }
 
-impl Facts {
-    fn note(&mut self, event: &AgentEvent) {
-        match event {
-            AgentEvent::Session { id } => self.session = Some(id.clone()),
-            // Some agents follow a good result with a spurious error.
-            AgentEvent::Result(verdict) => _ = self.verdict.get_or_insert_with(|| verdict.clone()),
-            AgentEvent::ToolCall { .. } => self.verdict = None,
-            _ => {}
-        }
-    }
+#[derive(Default)]
+struct Reader {
+    parser: Option<Box<dyn Parser>>,
+    out: Out,
+    /// The lines so far of an event that spans several.
+    open: Vec<u8>,
+    session: Option<String>,
+    verdict: Option<Verdict>,
+    cost: Option<f64>,
+    tool_calls: u32,
 }
 
 impl Transcript {
-    /// For the output of an agent of this [`kind`](Agent::kind). Any other output is plain text.
+    /// For the stored output of an agent of this [`kind`](Agent::kind). Any other output is plain text.
     pub fn new(kind: &str) -> Self {
-        let parser = Agent::built_in().find(|agent| agent.kind() == kind).and_then(|agent| agent.0.parser());
-        Self { lines: Lines::new(if parser.is_some() { MAX_EVENT } else { MAX_TEXT }), parser, facts: Facts::default() }
+        Self::with(Agent::with_adapter(kind, &[], |adapter| adapter.parser(None)))
+    }
+
+    pub(crate) fn with(mut parser: Option<Box<dyn Parser>>) -> Self {
+        let (lines, mut out) = (Lines::new(if parser.is_some() { MAX_EVENT } else { MAX_TEXT }), Out::default());
+        parser.iter_mut().for_each(|parser| parser.begin(&mut out));
+        Self { lines, reader: Reader { parser, out, ..Reader::default() }, tail: VecDeque::new() }
     }
 
     /// Takes more output, and calls `each` for the events that it completes.
     pub fn push(&mut self, bytes: &[u8], mut each: impl FnMut(AgentEvent)) {
-        let Self { lines, parser, facts } = self;
-        if parser.is_none() {
-            facts.tail.extend(&bytes[bytes.len().saturating_sub(MAX_TEXT)..]);
-            facts.tail.drain(..facts.tail.len().saturating_sub(MAX_TEXT));
+        let Self { lines, reader, tail } = self;
+        if reader.parser.is_none() {
+            tail.extend(&bytes[bytes.len().saturating_sub(MAX_TEXT)..]);
+            tail.drain(..tail.len().saturating_sub(MAX_TEXT));
         }
-        lines.push(bytes, |line, whole| read_line(parser, facts, line, whole, &mut each));
+        lines.push(bytes, |line, whole| reader.read(line, whole, &mut each));
     }
 
     /// Ends the output, and calls `each` for the events of an unfinished last line.
     pub fn finish(&mut self, mut each: impl FnMut(AgentEvent)) {
-        let Self { lines, parser, facts } = self;
-        lines.finish(|line, whole| read_line(parser, facts, line, whole, &mut each));
+        let Self { lines, reader, .. } = self;
+        lines.finish(|line, whole| reader.read(line, whole, &mut each));
+        reader.give_up_on_open();
+        reader.out.end_message();
+        reader.deliver(&mut each);
+    }
+
+    /// What must be written to the agent's stdin by now, in order.
+    pub fn take_input(&mut self) -> Vec<Input> {
+        std::mem::take(&mut self.reader.out.input)
+    }
+
+    /// Adds a message to the [input](Self::take_input) of an agent at work. Returns false if it does not listen.
+    pub fn steer(&mut self, message: &str) -> bool {
+        let Reader { parser, out, .. } = &mut self.reader;
+        parser.as_mut().is_some_and(|parser| parser.steer(message, out))
     }
 
     /// The agent's name for the conversation, once it has given one.
     pub fn session(&self) -> Option<&str> {
-        self.facts.session.as_deref()
+        self.reader.session.as_deref()
+    }
+
+    /// How many tools it has called.
+    pub fn tool_calls(&self) -> u32 {
+        self.reader.tool_calls
     }
 
     /// The agent's own verdict, if it has given one and done nothing since.
     pub fn result(&self) -> Option<&Verdict> {
-        self.facts.verdict.as_ref()
+        self.reader.verdict.as_ref()
     }
 
     /// How the work ended, judging by both the events and the exit status.
     pub fn verdict(&self, status: ExitStatus) -> Verdict {
-        let mut verdict = match (&self.parser, self.result()) {
+        let mut verdict = match (&self.reader.parser, self.result()) {
             (Some(_), Some(verdict)) => verdict.clone(),
-            (Some(_), None) => Verdict::failure(format!("the agent ended with no result ({status})")),
+            (Some(_), None) => {
+                Verdict { error: Some(format!("the agent ended with no result ({status})")), ..Verdict::default() }
+            }
             (None, _) => {
-                let tail = String::from_utf8_lossy(&Vec::from(self.facts.tail.clone())).trim().to_owned();
-                Verdict { message: Some(tail).filter(|tail| !tail.is_empty()), ..Verdict::default() }
+                let tail = String::from_utf8_lossy(&Vec::from(self.tail.clone())).trim().to_owned();
+                Verdict::success(Some(tail).filter(|tail| !tail.is_empty()))
             }
         };
         verdict.error = verdict.error.or_else(|| (!status.success()).then(|| status.to_string()));
-        verdict
+        Verdict { cost: self.reader.cost, ..verdict }
     }
 }
 
-fn read_line(
-    parser: &mut Option<Box<dyn Parser>>,
-    facts: &mut Facts,
-    line: &[u8],
-    whole: bool,
-    each: &mut dyn FnMut(AgentEvent),
-) {
-    let json = || serde_json::from_slice::<Value>(line).ok().filter(Value::is_object);
-    match parser.as_mut().and_then(|parser| Some((parser, json()?))) {
-        Some((parser, json)) => parser.parse(&json, &mut |event| {
-            facts.note(&event);
+fn as_text(line: &[u8], whole: bool) -> String {
+    let text = shorten(&String::from_utf8_lossy(line), MAX_TEXT).into_owned();
+    if whole || text.ends_with('…') { text } else { text + "…" }
+}
+
+fn object(bytes: &[u8]) -> Option<Value> {
+    serde_json::from_slice(bytes).ok().filter(Value::is_object)
+}
+
+impl Reader {
+    fn read(&mut self, line: &[u8], whole: bool, each: &mut dyn FnMut(AgentEvent)) {
+        let spans_lines = self.parser.as_ref().is_some_and(|parser| parser.spans_lines());
+        if spans_lines && (line.starts_with(b"{") || self.open.len() + line.len() > MAX_EVENT) {
+            self.give_up_on_open();
+        }
+        let mut event = self.parser.as_ref().filter(|_| self.open.is_empty()).and_then(|_| object(line));
+        if event.is_none() && spans_lines && (line.starts_with(b"{") || !self.open.is_empty()) {
+            self.open.extend([line, b"\n"].concat());
+            event = line.starts_with(b"}").then(|| object(&self.open)).flatten().inspect(|_| self.open.clear());
+        } else if event.is_none() {
+            self.out.aside(as_text(line, whole));
+        }
+        self.parser.iter_mut().zip(&event).for_each(|(parser, event)| parser.parse(event, &mut self.out));
+        self.deliver(each);
+    }
+
+    fn give_up_on_open(&mut self) {
+        if !self.open.is_empty() {
+            self.out.aside(as_text(std::mem::take(&mut self.open).trim_ascii_end(), true));
+        }
+    }
+
+    fn deliver(&mut self, each: &mut dyn FnMut(AgentEvent)) {
+        for event in self.out.events.drain(..) {
+            match &event {
+                AgentEvent::Session { id } => (self.session, self.verdict) = (Some(shorten(id, 200).into()), None),
+                AgentEvent::ToolCall { .. } => {
+                    (self.tool_calls, self.verdict) = (self.tool_calls.saturating_add(1), None)
+                }
+                // Some agents follow a good result with a spurious error.
+                AgentEvent::Result(verdict) => {
+                    self.cost = verdict.cost.filter(|cost| *cost >= 0.0).or(self.cost);
+                    let cut = |text: &Option<String>| text.as_ref().map(|text| shorten(text, MAX_RESULT).into());
+                    self.verdict.get_or_insert_with(|| Verdict {
+                        message: cut(&verdict.message),
+                        error: cut(&verdict.error),
+                        ..*verdict
+                    });
+                }
+                _ => {}
+            }
             each(event);
-        }),
-        None => {
-            let text = shorten(&String::from_utf8_lossy(line), MAX_TEXT).into_owned();
-            each(AgentEvent::Text { text: if whole || text.ends_with('…') { text } else { text + "…" } });
         }
     }
 }
 
 impl fmt::Debug for Transcript {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Transcript").field("session", &self.facts.session).finish_non_exhaustive()
+        f.debug_struct("Transcript").field("session", &self.reader.session).finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_line_upsets_any_agents_parser() {
+        let odd = [
+            r#"{"type":"result","usage":[],"errors":{"a":1}}"#,
+            r#"{"type":"item.completed","item":7}"#,
+            r#"{"id":{},"method":5,"params":null}"#,
+            r#"{"id":3,"result":[]}"#,
+            r#"{"type":"end","usage":{"input_tokens":-1}}"#,
+            "[1]",
+            "{",
+        ];
+        for kind in Agent::built_in().map(|agent| agent.kind()).chain(["acp", "command"]) {
+            let (mut transcript, mut longest) = (Transcript::new(kind), 0);
+            let mut measure = |event: AgentEvent| longest = longest.max(event.to_string().len());
+            transcript.push(odd.join("\n").as_bytes(), &mut measure);
+            (0..10).for_each(|_| transcript.push(&[b'a'; 1 << 20], &mut measure));
+            transcript.finish(measure);
+            assert!((MAX_TEXT..MAX_TEXT + 9).contains(&longest), "{kind} showed {longest} bytes");
+        }
     }
 }

@@ -1,11 +1,12 @@
 //! The command line.
 
 use std::ffi::OsString;
-use std::num::NonZeroUsize;
+use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Parser, Subcommand};
+use sandfan::runner::Cursor;
 use sandfan::{Gpu, parse_duration};
 
 /// Fan coding agents out over workspaces, and get a git branch for each.
@@ -17,6 +18,9 @@ pub(crate) struct Args {
     /// Print one JSON document (for `logs`, JSON Lines).
     #[arg(long, global = true)]
     pub(crate) json: bool,
+    /// Marks the process that `--detach` starts.
+    #[arg(long, hide = true)]
+    pub(crate) as_background: bool,
 }
 
 #[derive(Debug, Subcommand)]
@@ -26,11 +30,31 @@ pub(crate) enum Command {
   sandfan run --agent claude \"fix the login bug\" \"add /users\"
   sandfan run --shell \"cargo fmt\" \"cargo clippy --fix\"
   sandfan run plan.toml")]
-    Run(Run),
+    Run(Box<Run>),
     /// Show the tasks of a run.
     Status {
         /// The run [default: the latest].
         run: Option<String>,
+    },
+    /// Wait until a run ends, or until it has news.
+    #[command(after_help = "Example:\n  sandfan wait --any --reports --timeout 5m --since \"$cursor\" --json")]
+    Wait(Wait),
+    /// Show what tasks have reported.
+    Reports {
+        /// ID, RUN/ID or RUN [default: every task of the latest run].
+        task: Option<String>,
+    },
+    /// Sum a run up, briefly enough to hand to an agent.
+    Summary {
+        /// The run [default: the latest].
+        run: Option<String>,
+    },
+    /// Give a task's agent a message. One that has ended goes on, in the same conversation and on the same branch.
+    Send(Send),
+    /// Stop a task or a whole run, and save the work.
+    Cancel {
+        /// ID, RUN/ID or RUN [default: every task of the live run].
+        task: Option<String>,
     },
     /// Show what a task printed.
     Logs(Logs),
@@ -65,6 +89,15 @@ pub(crate) struct Run {
     pub(crate) jobs: Option<NonZeroUsize>,
     #[command(flatten)]
     pub(crate) base: Base,
+    /// Give each task this revision too, and the patch from it to review.
+    #[arg(long, value_name = "REV")]
+    pub(crate) against: Option<String>,
+    /// Print the run's id and return, while it goes on in the background.
+    #[arg(long, conflicts_with = "dry_run")]
+    pub(crate) detach: bool,
+    /// Go ahead although this is called from inside a task.
+    #[arg(long)]
+    pub(crate) nested: bool,
     /// Cancel the other tasks at the first failure. Their work is still saved.
     #[arg(long)]
     pub(crate) fail_fast: bool,
@@ -74,6 +107,66 @@ pub(crate) struct Run {
     /// Check the plan and list its tasks, and start nothing.
     #[arg(long)]
     pub(crate) dry_run: bool,
+    #[command(flatten)]
+    pub(crate) limits: Limits,
+}
+
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "Limits, which override the files")]
+pub(crate) struct Limits {
+    /// The model of every agent.
+    #[arg(long)]
+    pub(crate) model: Option<String>,
+    /// The only tools that each agent has, with commas between them.
+    #[arg(long, value_delimiter = ',')]
+    pub(crate) tools: Option<Vec<String>>,
+    /// The most turns that each agent takes for one message.
+    #[arg(long, value_name = "N")]
+    pub(crate) max_turns: Option<NonZeroU32>,
+    /// The most that all agents may cost together, in US dollars.
+    #[arg(long, value_name = "DOLLARS")]
+    pub(crate) max_cost: Option<f64>,
+    /// How long each task may take: 90s, 30m.
+    #[arg(long, value_parser = parse_duration)]
+    pub(crate) timeout: Option<Duration>,
+    /// How long each task may print nothing.
+    #[arg(long, value_parser = parse_duration)]
+    pub(crate) idle_timeout: Option<Duration>,
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Wait {
+    /// The run [default: that of the cursor, or the latest].
+    pub(crate) run: Option<String>,
+    /// Return as soon as a task ends.
+    #[arg(long)]
+    pub(crate) any: bool,
+    /// Return as soon as a report comes.
+    #[arg(long)]
+    pub(crate) reports: bool,
+    /// Give up after this long, and exit with 124: 90s, 30m, or seconds.
+    #[arg(long, value_parser = patience)]
+    pub(crate) timeout: Option<Duration>,
+    /// Count only what has happened since the `wait` that printed this cursor.
+    #[arg(long, value_name = "CURSOR")]
+    pub(crate) since: Option<Cursor>,
+}
+
+/// As with timeout(1), a bare number is seconds.
+fn patience(text: &str) -> sandfan::Result<Duration> {
+    let seconds = text.trim_end_matches('s').parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    seconds.map_or_else(|| parse_duration(text), Ok)
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Send {
+    /// ID, or RUN/ID.
+    pub(crate) task: String,
+    /// The message, or `-` to read it from stdin.
+    pub(crate) message: String,
+    /// If the run has ended, return while the task goes on in the background.
+    #[arg(long)]
+    pub(crate) detach: bool,
 }
 
 #[derive(Debug, clap::Args)]

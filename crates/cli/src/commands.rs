@@ -3,15 +3,25 @@
 mod conformance;
 mod logs;
 mod look;
+mod reports;
 mod run;
+mod steer;
+mod wait;
 mod ws;
 
 use crate::args::{Args, Command};
 use crate::exit::Exit;
 
-pub(crate) async fn dispatch(Args { command, json }: Args) -> Exit {
+pub(crate) async fn dispatch(Args { command, json, as_background }: Args) -> Exit {
     match command {
-        Command::Run(args) => run::run(args, json).await,
+        Command::Run(args) if args.detach && !as_background => crate::background::start(),
+        Command::Send(args) if args.detach && !as_background => crate::background::start(),
+        Command::Run(args) => run::run(*args, json).await,
+        Command::Send(args) => steer::send(args, json).await,
+        Command::Cancel { task } => steer::cancel(task.as_deref(), json).await,
+        Command::Wait(args) => wait::wait(args, json).await,
+        Command::Reports { task } => reports::reports(task.as_deref(), json).await,
+        Command::Summary { run } => reports::summary(run.as_deref(), json).await,
         Command::Status { run } => look::status(run.as_deref(), json).await,
         Command::Logs(args) => logs::logs(args, json).await,
         Command::Diff { task } => look::diff(&task, json).await,

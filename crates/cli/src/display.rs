@@ -7,12 +7,13 @@ mod summary;
 use std::collections::HashSet;
 use std::io::IsTerminal;
 
-use futures::StreamExt;
+use futures::{FutureExt, StreamExt};
 use sandfan::runner::{Event, Phase, Run, RunState, TaskStatus};
+use sandfan::text::one_line;
 
 use self::board::Board;
 pub(crate) use self::steps::Steps;
-pub(crate) use self::summary::summarise;
+pub(crate) use self::summary::{changes, cost, dollars, summarise, time};
 use crate::output::{Tone, note};
 
 fn tone(status: TaskStatus) -> Tone {
@@ -21,6 +22,35 @@ fn tone(status: TaskStatus) -> Tone {
         TaskStatus::Failed | TaskStatus::TimedOut => Tone::Bad,
         TaskStatus::Cancelled | TaskStatus::Skipped => Tone::Warning,
         _ => Tone::Plain,
+    }
+}
+
+/// A time in milliseconds since 1970, as the user's clock shows it.
+fn clock(millis: i64) -> String {
+    let zoned = |time: jiff::Timestamp| time.to_zoned_datetime(jiff::tz::TimeZone::system());
+    let (then, now) =
+        (zoned(jiff::Timestamp::from_millisecond(millis).unwrap_or_default()), zoned(jiff::Timestamp::now()));
+    then.strftime(if then.date() == now.date() { "%H:%M:%S" } else { "%b %-d %H:%M" }).to_string()
+}
+
+/// Returns whether the runner has died. `is_live` must have been asked before the state was read.
+pub(crate) fn warn_if_dead(is_live: bool, state: &RunState) -> bool {
+    let is_dead = !is_live && !state.ended;
+    if is_dead {
+        let fix = "`sandfan ws destroy TASK` saves what a task has done";
+        note(Tone::Warning, "warning:", format!("the runner of this run has died; {fix}"));
+    }
+    is_dead
+}
+
+/// Shows the notices that came with the run's start.
+pub(crate) fn first_notices(run: &mut Run) {
+    while let Some(Some(event)) = run.next().now_or_never() {
+        match event {
+            Event::Notice { text, .. } => note(Tone::Warning, "note:", text),
+            Event::RunStarted { .. } => {}
+            _ => break,
+        }
     }
 }
 
@@ -55,6 +85,12 @@ async fn show_events(mut run: Run, steps: &Steps) -> RunState {
             Event::TaskEnded { task, outcome, .. } => {
                 let reason = outcome.error.as_ref().map(|error| format!(": {error}")).unwrap_or_default();
                 Some((tone(outcome.status), format!("[{task}]"), format!("{}{reason}", outcome.status)))
+            }
+            Event::Report(report) => {
+                Some((Tone::Good, format!("[{}] report:", report.task), one_line(&report.title, 200)))
+            }
+            Event::Waiting { task, until, .. } => {
+                Some((Tone::Warning, format!("[{task}]"), format!("rate limited, and waits until {}", clock(*until))))
             }
             _ if board.is_some() => None,
             Event::TaskStarted { task, .. } => Some((Tone::Plain, format!("[{task}]"), "started".into())),

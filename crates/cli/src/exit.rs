@@ -9,7 +9,7 @@ pub(crate) const SUCCESS: u8 = 0;
 pub(crate) const FAILED: u8 = 1;
 /// Bad usage, config or credentials. Nothing was started.
 pub(crate) const USAGE: u8 = 2;
-/// The command of `ws exec` reached its timeout.
+/// `wait`, or the command of `ws exec`, reached its timeout.
 pub(crate) const TIMED_OUT: u8 = 124;
 /// `ws exec` itself failed, whereas other codes are its command's.
 pub(crate) const EXEC_FAILED: u8 = 125;

@@ -1,6 +1,7 @@
 //! The `sandfan` command. It parses, calls the libraries, and prints.
 
 mod args;
+mod background;
 mod commands;
 mod display;
 mod exit;

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use sandfan::runner::Runner;
 use sandfan::{Config, ConfigBuilder, Error, ErrorKind, History, Kind, Registry, Repo, Result};
 use sandfan_conformance::reference::{self, ReferenceProvider};
 use sandfan_git::CodeIn;
@@ -57,4 +58,8 @@ pub(crate) fn sources(repo: Option<&Repo>, provider: Option<String>) -> Result<C
 
 pub(crate) fn config(repo: Option<&Repo>, provider: Option<String>) -> Result<Config, Failure> {
     sources(repo, provider).and_then(ConfigBuilder::build).map_err(Failure::usage)
+}
+
+pub(crate) fn runner(config: &Config, repo: &Repo) -> Runner {
+    std::env::current_exe().into_iter().fold(config.runner(repo.clone()), Runner::sandfan_program)
 }

@@ -22,6 +22,10 @@ macro_rules! implement_traits {
                     self.0.validate(spec)
                 }
 
+                fn has_secrets(&self) -> bool {
+                    self.0.vendor().has_secrets()
+                }
+
                 async fn check(&self) -> Result<()> {
                     self.0.vendor().check().await
                 }

@@ -19,6 +19,11 @@ pub trait Vendor: Send + Sync + 'static {
     /// See [`Provider::capabilities`](sandfan_core::Provider::capabilities).
     fn capabilities(&self) -> Capabilities;
 
+    /// See [`Provider::has_secrets`](sandfan_core::Provider::has_secrets).
+    fn has_secrets(&self) -> bool {
+        false
+    }
+
     /// Refuses what the vendor cannot give. The spec has passed [`Spec::validate`].
     fn validate(&self, _spec: &Spec) -> Result<()> {
         Ok(())

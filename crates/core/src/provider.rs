@@ -25,6 +25,11 @@ pub trait Provider: Send + Sync + 'static {
         spec.validate(&self.capabilities())
     }
 
+    /// Whether its workspaces get secrets that the backend keeps, which may hold an agent's credentials.
+    fn has_secrets(&self) -> bool {
+        false
+    }
+
     /// Checks that the backend can be reached and accepts our credentials. Creates nothing.
     async fn check(&self) -> Result<()>;
 
@@ -112,6 +117,10 @@ impl Provider for AnyProvider {
 
     fn validate(&self, spec: &Spec) -> Result<()> {
         self.0.validate(spec)
+    }
+
+    fn has_secrets(&self) -> bool {
+        self.0.has_secrets()
     }
 
     async fn check(&self) -> Result<()> {

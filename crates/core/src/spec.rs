@@ -54,7 +54,7 @@ pub enum Network {
 }
 
 /// A request for GPUs. As text: `A100`, `H100:2`, or a bare count.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Gpu {
     /// The type, or `None` for any.
@@ -84,7 +84,8 @@ impl FromStr for Gpu {
 }
 
 /// What a workspace needs from its machine. `None` leaves the choice to the provider.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct Resources {
     /// The most CPU time, in cores.

@@ -51,6 +51,18 @@ impl Repo {
         }
     }
 
+    /// Moves a branch forward from `from` to `to`. Returns false, and leaves it, if it is anywhere
+    /// else by now, or if it is checked out, since that checkout would then seem to undo the move.
+    pub async fn advance_branch(&self, name: &str, from: &ObjectId, to: &ObjectId) -> Result<bool> {
+        let full = format!("refs/heads/{name}");
+        let checkout = self.git("for-each-ref --format=%(worktreepath)").arg(&full).run().await?;
+        if !checkout.trim_ascii().is_empty() || !self.is_ancestor(from, to).await? {
+            return Ok(false);
+        }
+        let moved = self.git("update-ref --no-deref -m sandfan").args([&full, to.as_str(), from.as_str()]);
+        Ok(moved.outcome().await?.code == Some(0))
+    }
+
     /// Keeps `commit` from being pruned, under `refs/sandfan/NAME`.
     pub async fn pin(&self, name: &str, commit: &ObjectId) -> Result<()> {
         check_name(name)?;
@@ -70,7 +82,8 @@ impl Repo {
         self.git("update-ref -d").arg(format!("refs/sandfan/{name}")).run().await.map(drop)
     }
 
-    pub(crate) async fn is_ancestor(&self, older: &ObjectId, newer: &ObjectId) -> Result<bool> {
+    /// Whether `newer` is `older` or descends from it.
+    pub async fn is_ancestor(&self, older: &ObjectId, newer: &ObjectId) -> Result<bool> {
         let check = self.git("merge-base --is-ancestor").args([older.as_str(), newer.as_str()]);
         Ok(older == newer || check.optional().await?.is_some())
     }

@@ -10,6 +10,7 @@ mod base;
 mod branches;
 mod code_in;
 mod command;
+mod commits;
 mod import;
 mod include;
 mod listing;

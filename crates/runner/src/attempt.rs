@@ -1,31 +1,38 @@
 //! One task's life: create, prepare, run, save, verify, destroy.
 
 use std::collections::BTreeSet;
-use std::ffi::OsString;
+use std::ffi::OsStr;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 
-use sandfan_agents::Request;
 use sandfan_core::text::one_line;
 use sandfan_core::{
-    AnyWorkspace, Cancel, Capability, Command, DiffOptions, Error, ErrorKind, ObjectId, Progress, Provider, Resources,
-    Result, Spec, Workspace,
+    AnyWorkspace, Cancel, Command, DiffOptions, Error, ErrorKind, ObjectId, Progress, Resources, Result, Spec,
+    Workspace,
 };
 
-use crate::mask::{Masker, looks_secret};
+use crate::environment::Environment;
 use crate::pairing::helper;
 use crate::plan::Work;
+use crate::reports::{self, Relay};
 use crate::runner::Pool;
-use crate::schedule::{Ending, Shared};
-use crate::{AgentOn, Event, Outcome, Phase, Saved, Task, TaskStatus, WorkspaceRecord};
+use crate::schedule::{Desk, Shared};
+use crate::step::Step;
+use crate::{AgentOn, Event, Outcome, Phase, Saved, Task, TaskState, TaskStatus, WorkspaceRecord, inputs};
 
 pub(crate) struct Attempt {
     pub(crate) shared: Arc<Shared>,
     pub(crate) task: Task,
-    pool: Pool,
-    env: Vec<(String, OsString)>,
-    pub(crate) masker: Masker,
+    pub(crate) pool: Pool,
+    pub(crate) desk: Arc<Desk>,
+    pub(crate) env: Environment,
+    /// The task's state before this attempt. It has a base if this is a follow-up.
+    pub(crate) earlier: TaskState,
+    pub(crate) cancel: Cancel,
     /// Raised when the workspace is about to expire.
     pub(crate) expiring: Cancel,
+    /// How many times the work has been started.
+    pub(crate) turns: AtomicU32,
 }
 
 /// A workspace of the task's, from before it is created.
@@ -38,21 +45,18 @@ struct Site {
 
 /// Where a task's steps run. The two are one workspace, unless its agent is on the host.
 #[derive(Clone, Copy)]
-struct Places<'a> {
-    agent: &'a AnyWorkspace,
+pub(crate) struct Places<'a> {
+    pub(crate) agent: &'a AnyWorkspace,
     commands: &'a AnyWorkspace,
+    /// The `PATH` that the agent's workspace has of its own.
+    path: &'a OsStr,
+    /// Where the change under review starts.
+    pub(crate) fork: Option<&'a ObjectId>,
 }
 
 impl Places<'_> {
-    fn are_two(&self) -> bool {
+    pub(crate) fn are_two(&self) -> bool {
         self.agent.id() != self.commands.id()
-    }
-}
-
-fn failure(error: &Error) -> Outcome {
-    match error.kind() {
-        ErrorKind::Cancelled => Outcome::new(TaskStatus::Cancelled, "the run was cancelled"),
-        kind => Outcome { error_kind: Some(kind), ..Outcome::new(TaskStatus::Failed, format!("{error:#}")) },
     }
 }
 
@@ -75,47 +79,52 @@ impl Site {
 }
 
 impl Attempt {
-    pub(crate) fn new(shared: Arc<Shared>, task: Task, pool: Pool) -> Self {
-        let from_host = |name: &str| Some((name.to_owned(), std::env::var_os(name)?));
-        let for_agent = shared.runner.agent_of(&task).map_or(&[][..], |agent| agent.variables());
-        let passed = for_agent.iter().copied().chain(task.pass_env.iter().map(String::as_str)).filter_map(from_host);
-        let own = [("SANDFAN_RUN", shared.stored.id()), ("SANDFAN_TASK", &task.id)];
-        let set = task.env.iter().map(|(name, value)| (name.as_str(), value.as_str())).chain(own);
-        let env: Vec<_> = passed.chain(set.map(|(name, value)| (name.to_owned(), value.into()))).collect();
-        let secrets = env.iter().filter(|(name, _)| looks_secret(name) || task.pass_env.contains(name));
-        let masker = Masker::new(secrets.map(|(_, value)| value.as_encoded_bytes().to_vec()));
-        Self { shared, task, pool, env, masker, expiring: Cancel::new() }
+    pub(crate) fn new(shared: Arc<Shared>, task: Task, pool: Pool, desk: Arc<Desk>) -> Self {
+        let env = Environment::new(&task, shared.runner.agent_of(&task), shared.stored.id());
+        let (earlier, cancel) = (shared.recorder.task(&task.id), desk.cancel());
+        Self { shared, task, pool, desk, env, earlier, cancel, expiring: Cancel::new(), turns: AtomicU32::new(0) }
     }
 
-    /// The names of the variables that the task itself sets or passes on, without its agent's.
-    pub(crate) fn own_variables(&self) -> impl Iterator<Item = &str> {
-        self.task.pass_env.iter().chain(self.task.env.keys()).map(String::as_str).chain(["SANDFAN_RUN", "SANDFAN_TASK"])
+    pub(crate) fn failure(&self, error: &Error) -> Outcome {
+        match error.kind() {
+            ErrorKind::Cancelled => self.desk.cancelled(&self.shared),
+            kind => Outcome { error_kind: Some(kind), ..Outcome::new(TaskStatus::Failed, format!("{error:#}")) },
+        }
     }
 
-    pub(crate) async fn run(self, ending: Ending) {
+    pub(crate) fn failure_to_start(&self, places: Places<'_>, error: &Error) -> Outcome {
+        if error.kind() != ErrorKind::ProgramNotFound {
+            return self.failure(error);
+        }
+        let place =
+            if places.are_two() { "on this machine".into() } else { format!("where `{}` runs tasks", self.pool.name) };
+        self.failure(&Error::new(error.kind(), format!("{}: install it {place}", error.message())))
+    }
+
+    pub(crate) async fn run(self) {
         let announce = |mut outcome: Outcome| {
-            outcome.error = outcome.error.map(|error| self.masker.text(&error));
-            ending.announce(outcome);
+            outcome.error = outcome.error.map(|error| self.env.masker.text(&error));
+            self.desk.announce(&self.shared, &self.task.id, outcome);
         };
         let mut sites = match self.plan_sites().await {
             Ok(sites) => sites,
-            Err(error) => return announce(failure(&error)),
+            Err(error) => return announce(self.failure(&error)),
         };
         let workspaces = self.create_all(&sites).await;
         let is_kept = |site: &Site| workspaces.is_ok() && (site.is_unsaved || self.shared.runner.keep);
         match &workspaces {
             Ok(workspaces) => {
-                let places = Places { agent: &workspaces[0], commands: &workspaces[workspaces.len() - 1] };
+                let (agent, commands) = (&workspaces[0], &workspaces[workspaces.len() - 1]);
                 let outcome = tokio::select! {
-                    outcome = self.work(places, &mut sites) => outcome,
-                    never = self.renew(places.commands) => match never {},
+                    outcome = self.work_and_report(agent, commands, &mut sites) => outcome,
+                    never = self.renew(commands) => match never {},
                 };
                 if sites.last().is_some_and(is_kept) {
-                    self.hold(places.commands).await;
+                    self.hold(commands).await;
                 }
                 announce(outcome);
             }
-            Err(error) => announce(failure(error)),
+            Err(error) => announce(self.failure(error)),
         }
         let mut are_all_gone = !sites.iter().any(is_kept);
         for Site { pool, record, .. } in sites.iter().rev().filter(|site| !is_kept(site)) {
@@ -130,7 +139,7 @@ impl Attempt {
     }
 
     pub(crate) fn notice(&self, text: impl AsRef<str>) {
-        self.shared.recorder.notice(&self.task.id, self.masker.text(text.as_ref()));
+        self.shared.recorder.notice(&self.task.id, self.env.masker.text(text.as_ref()));
     }
 
     pub(crate) fn enter(&self, phase: Phase) {
@@ -139,16 +148,37 @@ impl Attempt {
 
     /// The first is the one whose work becomes the branch, and the last is the one on the task's provider.
     async fn plan_sites(&self) -> Result<Vec<Site>> {
-        let base = self.merged_base().await?;
+        let base = match &self.earlier.base {
+            Some(first) => self.continued_base(first).await?,
+            None => self.merged_base().await?,
+        };
         let mut record =
             self.shared.workspaces.plan(&self.pool.name, self.task.agent_name(), Some(&self.task.id), base);
         record.provider_config = self.shared.runner.provider_configs.get(&self.pool.name).cloned();
         record.run = Some(self.shared.stored.id().into());
-        record.pinned = self.shared.base_is_loose || self.task.after.len() > 1;
+        record.pinned = self.shared.base_is_loose || self.task.after.len() > 1 || self.earlier.base.is_some();
+        (record.branch, record.first_base) = (self.earlier.branch.clone(), self.earlier.base.clone());
         let host = self.shared.runner.host_pool().filter(|_| self.task.agent_on == AgentOn::Host);
         let host = host.map(|pool| (pool, self.plan_host(&pool.name, &mut record)));
         let site = |(pool, record): (&Pool, _)| Site { pool: pool.clone(), record, is_unsaved: false };
         Ok(host.into_iter().chain([(&self.pool, record)]).map(site).collect())
+    }
+
+    /// The task's own work so far, with what the user has added to its branch since.
+    async fn continued_base(&self, first: &ObjectId) -> Result<ObjectId> {
+        let (repo, TaskState { branch, commit, workspace, .. }) = (&self.shared.runner.repo, &self.earlier);
+        if let Some(kept) =
+            workspace.as_ref().filter(|id| self.shared.workspaces.get(id).is_ok_and(|record| record.is_some()))
+        {
+            self.notice(format!(
+                "it goes on from its saved work, and not in the workspace {kept}, which is still there"
+            ));
+        }
+        let Some((branch, commit)) = branch.as_ref().zip(commit.as_ref()) else { return Ok(first.clone()) };
+        match repo.resolve(&format!("refs/heads/{branch}")).await {
+            Ok(tip) if repo.is_ancestor(commit, &tip).await? => Ok(tip),
+            _ => repo.resolve(commit.as_str()).await,
+        }
     }
 
     /// The work of all the tasks in `after`, as one commit.
@@ -182,7 +212,7 @@ impl Attempt {
     async fn create(&self, Site { pool, record, .. }: &Site) -> Result<AnyWorkspace> {
         let (shared, task) = (self.shared.clone(), self.task.id.clone());
         let resources = if record.pairing.is_some() { Resources::default() } else { self.task.resources.clone() };
-        let spec = shared.workspaces.spec(record).resources(resources).cancel_with(shared.cancel.clone());
+        let spec = shared.workspaces.spec(record).resources(resources).cancel_with(self.cancel.clone());
         let spec = self.task.lifetime().into_iter().fold(spec, Spec::lifetime).on_progress(move |news| match news {
             Progress::Warning(text) => shared.recorder.notice(&task, text),
             Progress::Step(text) => {
@@ -193,19 +223,44 @@ impl Attempt {
         self.shared.workspaces.create(&pool.provider, record, &spec).await
     }
 
-    async fn work(&self, places: Places<'_>, sites: &mut [Site]) -> Outcome {
-        let command = match self.set_up(places, &sites[0].pool).await {
-            Ok(Ok(command)) => command,
-            Ok(Err(outcome)) => return outcome,
-            Err(error) => return failure(&error),
+    async fn work_and_report(&self, agent: &AnyWorkspace, commands: &AnyWorkspace, sites: &mut [Site]) -> Outcome {
+        let set_up =
+            async { tokio::try_join!(Relay::open(self, agent), self.provide_review(agent, &sites[0].record.base)) };
+        let (mut relay, fork) = match self.cancel.unless(set_up).await {
+            Ok(both) => both,
+            Err(error) => return self.failure(&error),
         };
-        let (mut outcome, session) = match self.step(places.agent, Phase::Run, command).await {
-            Ok(ended) => ended,
-            Err(error) if error.kind() == ErrorKind::ProgramNotFound => {
-                let message = format!("{}: install it where `{}` runs tasks", error.message(), sites[0].pool.name);
-                return failure(&Error::new(error.kind(), message));
+        let path = self.env.get("PATH").unwrap_or(&relay.path).clone();
+        let outcome = tokio::select! {
+            outcome = self.work(Places { agent, commands, path: &path, fork: fork.as_ref() }, sites) => outcome,
+            never = relay.listen() => match never {},
+        };
+        relay.finish().await;
+        outcome
+    }
+
+    async fn work(&self, places: Places<'_>, sites: &mut [Site]) -> Outcome {
+        match self.set_up(places).await {
+            Ok(None) => {}
+            Ok(Some(outcome)) => {
+                return Outcome {
+                    status: outcome.status,
+                    error: outcome.error,
+                    error_kind: outcome.error_kind,
+                    ..Outcome::default()
+                };
             }
-            Err(error) => (failure(&error), None),
+            Err(error) => return self.failure(&error),
+        }
+        let mut outcome = match (&self.task.work, self.shared.runner.agent_of(&self.task)) {
+            (Work::Prompt { prompt, .. }, Some(agent)) => self.converse(places, agent, prompt).await,
+            (Work::Prompt { agent, .. }, None) => {
+                return self.failure(&Error::invalid(format!("there is no agent `{agent}`")));
+            }
+            (Work::Shell(line), _) => {
+                let outcome = self.command(places.agent, Phase::Run, self.for_work(places, Command::shell(line))).await;
+                Outcome { result: None, ..outcome }
+            }
         };
         self.enter(Phase::Save);
         let mut from_remote = Saved::default();
@@ -214,57 +269,74 @@ impl Attempt {
         {
             outcome = remote.unsaved(outcome, &error);
         }
-        if let Err(error) = self.save(places.agent, &mut sites[0].record, session, from_remote).await {
+        if let Err(error) = self.save(places.agent, &mut sites[0].record, from_remote).await {
             return sites[0].unsaved(outcome, &error);
         }
+        if let Err(error) = self.keep_conversation(places, outcome.session.as_deref()).await {
+            self.notice(format!("the agent's conversation was not kept: {error:#}"));
+        }
         if let Some(line) = self.task.verify.as_ref().filter(|_| outcome.succeeded()) {
-            let verified = self.step(places.commands, Phase::Verify, self.for_commands(places, line)).await;
-            let verified = verified.map_or_else(|error| failure(&error), |(outcome, _)| outcome);
+            let verified = self.command(places.commands, Phase::Verify, self.for_commands(places, line)).await;
             (outcome.status, outcome.error, outcome.error_kind) =
                 (verified.status, verified.error, verified.error_kind);
         }
         outcome
     }
 
-    /// Does all that comes before the work, and returns its command, or the outcome of a failed `prepare`.
-    async fn set_up(&self, places: Places<'_>, agents_pool: &Pool) -> Result<Result<Command, Outcome>> {
-        let workspace = places.agent;
-        self.shared.cancel.unless(self.provide_inputs(workspace)).await?;
+    async fn command(&self, workspace: &AnyWorkspace, phase: Phase, command: Command) -> Outcome {
+        let ended = self.step(workspace, Step::plain(phase, command)).await;
+        ended.map_or_else(|error| self.failure(&error), |ended| ended.outcome)
+    }
+
+    /// Does all that comes before the work. Returns the outcome of a step that did not succeed.
+    async fn set_up(&self, places: Places<'_>) -> Result<Option<Outcome>> {
+        self.cancel.unless(self.provide_inputs(places.agent)).await?;
         if places.are_two() {
-            self.shared.cancel.unless(self.provide_inputs(places.commands)).await?;
-            self.write_helper(workspace).await?;
+            self.cancel.unless(self.provide_inputs(places.commands)).await?;
+            self.write_helper(places.agent).await?;
         }
         if let Some(line) = &self.task.prepare {
-            let (prepared, _) = self.step(places.commands, Phase::Prepare, self.for_commands(places, line)).await?;
+            let prepared = self.command(places.commands, Phase::Prepare, self.for_commands(places, line)).await;
             if !prepared.succeeded() {
-                return Ok(Err(Outcome { exit_code: None, ..prepared }));
+                return Ok(Some(prepared));
             }
             places.commands.fetch_diff_with(&self.diff_options().without_patch().set_aside()).await?;
         }
-        let command = match (&self.task.work, self.shared.runner.agent_of(&self.task)) {
-            (Work::Prompt { prompt, .. }, Some(agent)) => {
-                let isolated = agents_pool.provider.capabilities().has(Capability::Isolation);
-                let prompt =
-                    &if places.are_two() { format!("{prompt}{}", self.briefing(workspace)) } else { prompt.clone() };
-                let invocation =
-                    agent.invocation(&Request::new(prompt, workspace.files().scratch()).isolated(isolated))?;
-                for (path, content) in invocation.files {
-                    workspace.files().write(path, content).await?;
-                }
-                invocation.command
-            }
-            (Work::Prompt { agent, .. }, None) => return Err(Error::invalid(format!("there is no agent `{agent}`"))),
-            (Work::Shell(line), _) => Command::shell(line),
-        };
-        let command = self.equip(workspace, command);
-        Ok(Ok(if places.are_two() { command.env("SANDFAN_REMOTE", helper(workspace)) } else { command }))
+        let agent = self.shared.runner.agent_of(&self.task).filter(|_| self.task.install && self.is_isolated(places));
+        let Some(installer) = agent.and_then(|agent| agent.installer()) else { return Ok(None) };
+        let installer = self.for_work(places, installer).env("SANDFAN_PREFIX", reports::prefix(places.agent));
+        Ok(Some(self.command(places.agent, Phase::Install, installer).await).filter(|outcome| !outcome.succeeded()))
     }
 
-    /// The command for `prepare` or `verify`. The credentials of an agent on the host stay there.
+    /// Adds the task's variables and its timeout.
+    fn equip(&self, workspace: &AnyWorkspace, command: Command) -> Command {
+        let command = match self.task.collect.is_empty() {
+            true => self.env.add_own(command).env_remove("SANDFAN_INPUTS"),
+            false => self.env.add_own(command).env("SANDFAN_INPUTS", inputs::folder(workspace)),
+        };
+        self.task.timeout.into_iter().fold(command, Command::timeout)
+    }
+
+    /// Equips a command for the agent's workspace, which has our programs and the change under review.
+    pub(crate) fn for_work(&self, places: Places<'_>, command: Command) -> Command {
+        let workspace = places.agent;
+        let path = [reports::prefix(workspace).join("bin").as_os_str(), places.path].join(OsStr::new(":"));
+        let command = self.equip(workspace, command).env("PATH", path);
+        let command = match &self.shared.against {
+            Some(against) => command
+                .env("SANDFAN_AGAINST", against.as_str())
+                .env("SANDFAN_PATCH", inputs::patch_under_review(workspace)),
+            None => command,
+        };
+        if places.are_two() { command.env("SANDFAN_REMOTE", helper(workspace)) } else { command }
+    }
+
+    /// The command for `prepare` or `verify`.
     fn for_commands(&self, places: Places<'_>, line: &str) -> Command {
-        let stays = |name: &&String| places.are_two() && self.own_variables().all(|own| own != *name);
-        let staying = self.env.iter().map(|(name, _)| name).filter(stays);
-        staying.fold(self.equip(places.commands, Command::shell(line)), Command::env_remove)
+        match places.are_two() {
+            true => self.equip(places.commands, Command::shell(line)),
+            false => self.for_work(places, Command::shell(line)),
+        }
     }
 
     fn diff_options(&self) -> DiffOptions {
@@ -289,25 +361,10 @@ impl Attempt {
         crate::save::rescue(places.commands, &diff, &self.shared.stored.artifacts(&self.task.id), saved).await
     }
 
-    /// Adds the task's variables and its timeout.
-    pub(crate) fn equip(&self, workspace: &AnyWorkspace, command: Command) -> Command {
-        let command = self.env.iter().fold(command, |command, (name, value)| command.env(name, value));
-        let command = match self.task.collect.is_empty() {
-            true => command.env_remove("SANDFAN_INPUTS"),
-            false => command.env("SANDFAN_INPUTS", crate::inputs::folder(workspace)),
-        };
-        self.task.timeout.into_iter().fold(command, Command::timeout)
-    }
-
-    async fn save(
-        &self,
-        workspace: &AnyWorkspace,
-        record: &mut WorkspaceRecord,
-        session: Option<String>,
-        from_remote: Saved,
-    ) -> Result<()> {
+    async fn save(&self, workspace: &AnyWorkspace, record: &mut WorkspaceRecord, from_remote: Saved) -> Result<()> {
         let (Work::Prompt { prompt: text, .. } | Work::Shell(text)) = &self.task.work;
-        let subject = one_line(self.masker.text(text.trim().lines().next().unwrap_or_default()), 72);
+        let text = self.earlier.messages.last().filter(|_| self.earlier.base.is_some()).unwrap_or(text);
+        let subject = one_line(self.env.masker.text(text.trim().lines().next().unwrap_or_default()), 72);
         let message = format!("{subject}\n\nSandfan-Task: {}/{}", self.shared.stored.id(), self.task.id);
         let options = self.diff_options().message(message);
         let artifacts = self.shared.stored.artifacts(&self.task.id);
@@ -329,26 +386,9 @@ impl Attempt {
         match workspaces.save_into(workspace, record, options.clone(), &artifacts, announce).await {
             // What still runs there may be the cause, as when it has used up the processes or the memory.
             Err(error) if error.kind() == ErrorKind::Other && workspace.jobs().kill_all().await.is_ok() => {
-                workspaces.save_into(workspace, record, options, &artifacts, announce).await?;
+                workspaces.save_into(workspace, record, options, &artifacts, announce).await
             }
-            result => result?,
+            result => result,
         }
-        if let Err(error) = self.keep_conversation(workspace, session).await {
-            self.notice(format!("the agent's conversation was not kept: {error:#}"));
-        }
-        Ok(())
-    }
-
-    async fn keep_conversation(&self, workspace: &AnyWorkspace, session: Option<String>) -> Result<()> {
-        let agent = self.shared.runner.agent_of(&self.task);
-        let Some(print) = agent.zip(session).and_then(|(agent, session)| agent.conversation(&session)) else {
-            return Ok(());
-        };
-        let output = workspace.exec(&self.equip(workspace, print).output_limit(256 * 1024 * 1024)).await?;
-        if output.status.success() && !output.truncated() {
-            let path = self.shared.stored.attempt(&self.task.id).join("conversation.jsonl");
-            crate::save::store(&path, &self.masker.text(&output.stdout_text()).into()).await?;
-        }
-        Ok(())
     }
 }

@@ -3,8 +3,9 @@
 use std::collections::HashMap;
 use std::fmt;
 use std::path::Path;
+use std::time::Duration;
 
-use sandfan_agents::Request;
+use sandfan_agents::{Limits, Request};
 use sandfan_core::text::one_line;
 use sandfan_core::{Command, DiffOptions, Error, ErrorKind, Labels, Provider, Resources, Source, Spec};
 
@@ -54,6 +55,10 @@ impl Runner {
             let message = format!("the plan has {} tasks: it needs from 1 to {}", tasks.len(), Plan::MAX_TASKS);
             return Err(PlanError { task: None, key: "task", message, kind: ErrorKind::InvalidInput });
         }
+        if self.max_cost.is_some_and(|dollars| !(dollars.is_finite() && dollars > 0.0)) {
+            let message = "the run's `max_cost` must be a number of dollars above zero".into();
+            return Err(PlanError { task: None, key: "max_cost", message, kind: ErrorKind::InvalidInput });
+        }
         let blame = |index: usize, (key, error): Fault| PlanError {
             task: Some(tasks[index].origin),
             key,
@@ -75,6 +80,12 @@ impl Runner {
             checked.and_then(|()| self.check_means(task)).map_err(|fault| blame(index, fault))?;
         }
         find_cycle(tasks, &positions).map_or(Ok(()), |(index, fault)| Err(blame(index, fault)))
+    }
+
+    /// Checks one task whose plan has been checked before.
+    pub(crate) fn check_alone(&self, task: &Task) -> Result<(), Error> {
+        let checked = check_settings(task).and_then(|()| self.check_means(task));
+        checked.map_err(|(_, error)| Error::new(error.kind(), format!("task `{}`: {}", task.id, error.message())))
     }
 
     /// Whether the task's provider and agent exist, and can do what it asks.
@@ -105,11 +116,20 @@ impl Runner {
                 .map_err(|error| refused("timeout", error))?;
         }
 
-        if task.agent_on == AgentOn::Host && self.host_pool().is_none() {
+        if task.agent_on == AgentOn::Host && matches!(task.work, Work::Shell(_)) {
+            return Err(invalid("agent_on", "`run` has no agent to put on the host: remove `agent_on`".into()));
+        } else if task.agent_on == AgentOn::Host && self.host_pool().is_none() {
             return Err(invalid("agent_on", "the runner has no provider for the host: it needs `worktree`".into()));
         }
 
-        let Work::Prompt { agent: name, prompt } = &task.work else { return Ok(()) };
+        self.check_agent(task)
+    }
+
+    fn check_agent(&self, task: &Task) -> Result<(), Fault> {
+        let Work::Prompt { agent: name, prompt } = &task.work else {
+            let refusal = "`model`, `tools`, `max_turns` and `max_cost` are for agents, not for `run`";
+            return (task.limits == Limits::default()).then_some(()).ok_or_else(|| invalid("run", refusal.into()));
+        };
         let Some(agent) = self.agents.get(name) else {
             let hint = suggest(name, self.agents.keys().map(String::as_str));
             return Err(invalid("agent", format!("there is no agent `{}`; {hint}", one_line(name, 70))));
@@ -117,7 +137,19 @@ impl Runner {
         if !Labels::is_valid(name) {
             return Err(invalid("agent", format!("{name:?} is not a safe name for an agent: {}", Labels::RULE)));
         }
-        agent.invocation(&Request::new(prompt, Path::new("/"))).map(drop).map_err(|error| {
+        let of_agent =
+            |(key, error): Fault| (key, Error::new(error.kind(), format!("with `{name}`, {}", error.message())));
+        agent.check_limits(&task.limits).map_err(of_agent)?;
+        task.idle_timeout
+            .map_or(Ok(()), |_| agent.check_idle_timeout())
+            .map_err(|error| of_agent(("idle_timeout", error)))?;
+        if self.max_cost.is_some() && !agent.reports_cost() {
+            let message = format!("`{name}` cannot be held to the run's `max_cost`: remove that, and use `timeout`");
+            return Err(("agent", Error::new(ErrorKind::Unsupported, message)));
+        }
+        let longest = format!("{prompt}{}", " ".repeat(crate::briefing::most(task)));
+        let request = Request::new(if agent.is_briefed() { &longest } else { prompt }, Path::new("/"), Path::new("/"));
+        agent.invocation(&request.limits(task.limits.clone())).map(drop).map_err(|error| {
             let fix = "use {prompt_file} in its command, or no placeholder to read stdin";
             ("prompt", Error::new(error.kind(), format!("`{name}` cannot take this prompt as an argument: {fix}")))
         })
@@ -172,11 +204,15 @@ fn check_settings(task: &Task) -> Result<(), Fault> {
             return Err(invalid("pass_env", format!("{name} is not set: export it, or take it out of `pass_env`")));
         }
     }
-    match task.timeout {
-        Some(limit) if limit.is_zero() => {
-            Err(invalid("timeout", "the timeout is zero: leave it out for no limit".into()))
-        }
-        _ => Ok(()),
+    if task.limits.max_turns == Some(0) {
+        return Err(invalid("max_turns", "`max_turns` is zero: leave it out for no limit".into()));
+    }
+    match [("timeout", task.timeout), ("idle_timeout", task.idle_timeout)]
+        .iter()
+        .find(|(_, limit)| *limit == Some(Duration::ZERO))
+    {
+        Some((key, _)) => Err(invalid(key, "the timeout is zero: leave it out for no limit".into())),
+        None => Ok(()),
     }
 }
 

@@ -63,6 +63,40 @@ pub enum Event {
         /// The notice.
         text: String,
     },
+    /// A task has called `sandfan-report report`.
+    Report(Report),
+    /// A task has called `sandfan-report done`.
+    #[non_exhaustive]
+    Done {
+        /// The task.
+        task: String,
+        /// What it did or concluded.
+        summary: String,
+        /// What it found.
+        findings: Vec<String>,
+    },
+    /// A task's agent has been sent a message.
+    #[non_exhaustive]
+    Message {
+        /// The task.
+        task: String,
+        /// The start of the message.
+        text: String,
+    },
+    /// A task's agent is rate limited. It goes on with the task's next [`Phase`](Self::Phase).
+    #[non_exhaustive]
+    Waiting {
+        /// The task.
+        task: String,
+        /// Until when, in milliseconds since 1970.
+        until: i64,
+    },
+    /// A task that had ended is to go on, since it has been sent a message. So does its run.
+    #[non_exhaustive]
+    TaskReopened {
+        /// The task.
+        task: String,
+    },
     /// A task's work is on the host.
     #[non_exhaustive]
     Saved {
@@ -85,8 +119,24 @@ pub enum Event {
         /// The task.
         task: String,
     },
-    /// The last event.
+    /// The last event, unless a task is reopened.
     RunEnded,
+}
+
+/// What a task has told whoever started it. All but `task` and `reported_at` is the task's own word.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Report {
+    /// The task.
+    pub task: String,
+    /// What it is about.
+    pub title: String,
+    /// The report.
+    pub body: String,
+    /// Any JSON value, or null.
+    pub data: serde_json::Value,
+    /// When it reached the host, in milliseconds since 1970.
+    pub reported_at: i64,
 }
 
 /// What the journal keeps about a task from the start. It holds no prompt and no variable.
@@ -114,6 +164,8 @@ pub enum Phase {
     Create,
     /// Running `prepare`.
     Prepare,
+    /// Installing the agent's program, if it is missing.
+    Install,
     /// Running the agent or the command.
     Run,
     /// Bringing the work back.
@@ -138,9 +190,10 @@ pub enum TaskStatus {
     Failed,
     /// It was stopped at its timeout.
     TimedOut,
-    /// The run was cancelled before the task could end.
+    /// It, or its run, was cancelled before it could end.
     Cancelled,
-    /// A task in its `after` did not succeed.
+    /// It was not started: a task in its `after` did not succeed, its agent's credentials had been
+    /// refused, or the run's money was spent.
     Skipped,
 }
 
@@ -177,8 +230,10 @@ pub struct Outcome {
     pub error: Option<String>,
     /// The kind of that error, if it was the provider's or sandfan's and not the task's own.
     pub error_kind: Option<ErrorKind>,
-    /// What the agent says it cost, in US dollars.
+    /// What the agent says the task has cost in all, in US dollars.
     pub cost: Option<f64>,
+    /// The agent's own name for its conversation.
+    pub session: Option<String>,
 }
 
 impl Outcome {
@@ -212,6 +267,11 @@ pub struct Saved {
     /// What the user should know about the above. In a run, these come as [`Event::Notice`]s instead.
     #[serde(skip)]
     pub notices: Vec<String>,
+}
+
+/// Milliseconds since 1970.
+pub(crate) fn now() -> i64 {
+    jiff::Timestamp::now().as_millisecond()
 }
 
 /// Paths need not be UTF-8, but JSON must be.

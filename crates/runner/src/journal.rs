@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use sandfan_core::{Context, Error, ErrorKind, Result};
@@ -43,6 +43,15 @@ impl Journal {
         std::fs::rename(partial, folder.join(FILE)).map(|()| journal)
     }
 
+    /// Takes over the journal of an earlier runner, unless another process holds it.
+    pub(crate) fn reopen(folder: &Path) -> io::Result<Option<Self>> {
+        let file = File::options().append(true).open(folder.join(FILE))?;
+        match file.try_lock() {
+            Err(std::fs::TryLockError::WouldBlock) => Ok(None),
+            locked => Ok(locked.map(|()| Some(Self { file: Arc::new(file), torn: false }))?),
+        }
+    }
+
     pub(crate) fn append(&mut self, at: i64, event: &Event) -> io::Result<()> {
         self.write_line(&Entry { at, event: event.clone() })
     }
@@ -75,28 +84,64 @@ pub(crate) fn is_live(folder: &Path) -> bool {
         .is_ok_and(|file| matches!(file.try_lock_shared(), Err(std::fs::TryLockError::WouldBlock)))
 }
 
-/// Folds the journal. A line that was cut short is passed over.
+/// The reading end, which can follow a journal that grows.
+#[derive(Debug)]
+pub(crate) struct Reader {
+    file: BufReader<File>,
+    path: PathBuf,
+    /// A line whose end may be yet to come.
+    line: Vec<u8>,
+    pub(crate) state: RunState,
+    /// How many events are in the state.
+    pub(crate) count: u64,
+}
+
+impl Reader {
+    pub(crate) fn open(folder: &Path, run: &str) -> Result<Self> {
+        let (path, mut header) = (folder.join(FILE), Vec::new());
+        let cannot_read = || format!("cannot read {}", path.display());
+        let mut file = BufReader::new(File::open(&path).context(cannot_read)?);
+        file.read_until(b'\n', &mut header).context(cannot_read)?;
+        check_version(&path, &header, VERSION)?;
+        Ok(Self { file, path, line: Vec::new(), state: RunState::new(run), count: 0 })
+    }
+
+    /// Folds in what is new, and shows `each` the events with their numbers from 1. A line that was
+    /// cut short is passed over.
+    pub(crate) fn catch_up(&mut self, mut each: impl FnMut(u64, &Event)) -> Result<()> {
+        let cannot_read = || format!("cannot read {}", self.path.display());
+        while self.file.read_until(b'\n', &mut self.line).context(cannot_read)? > 0 {
+            if let Ok(Entry { at, event }) = serde_json::from_slice(&self.line) {
+                self.count += 1;
+                each(self.count, &event);
+                self.state.apply(at, event);
+            } else if !self.line.ends_with(b"\n") {
+                continue;
+            }
+            self.line.clear();
+        }
+        match self.state.base {
+            Some(_) => Ok(()),
+            None => Err(Error::new(ErrorKind::Corrupt, format!("{}: its list of tasks is damaged", cannot_read()))),
+        }
+    }
+}
+
 pub(crate) fn read(folder: &Path, run: &str) -> Result<RunState> {
-    let path = folder.join(FILE);
-    let cannot_read = || format!("cannot read {}", path.display());
-    let mut lines = BufReader::new(File::open(&path).context(cannot_read)?).split(b'\n');
-    match serde_json::from_slice(&lines.next().transpose().context(cannot_read)?.unwrap_or_default()) {
-        Ok(Header { version: VERSION }) => {}
+    let mut reader = Reader::open(folder, run)?;
+    reader.catch_up(|_, _| {}).map(|()| reader.state)
+}
+
+/// Refuses a stored JSON object that is not of the format `known`.
+pub(crate) fn check_version(path: &Path, json: &[u8], known: u32) -> Result<()> {
+    let cannot_read = format!("cannot read {}", path.display());
+    match serde_json::from_slice(json) {
+        Ok(Header { version }) if version == known => Ok(()),
         Ok(Header { version }) => {
-            let message = format!("{}: it has format {version}, so a newer sandfan wrote it; upgrade", cannot_read());
-            return Err(Error::new(ErrorKind::Unsupported, message));
+            let message = format!("{cannot_read}: it has format {version}, so a newer sandfan wrote it; upgrade");
+            Err(Error::new(ErrorKind::Unsupported, message))
         }
-        Err(error) => return Err(Error::new(ErrorKind::Corrupt, cannot_read()).with_source(error)),
-    }
-    let mut state = RunState::new(run);
-    for line in lines {
-        if let Ok(Entry { at, event }) = serde_json::from_slice(&line.context(cannot_read)?) {
-            state.apply(at, event);
-        }
-    }
-    match state.base {
-        Some(_) => Ok(state),
-        None => Err(Error::new(ErrorKind::Corrupt, format!("{}: its list of tasks is damaged", cannot_read()))),
+        Err(error) => Err(Error::new(ErrorKind::Corrupt, cannot_read).with_source(error)),
     }
 }
 

@@ -19,31 +19,43 @@
 //! ```
 
 mod attempt;
+mod briefing;
+mod budget;
 mod check;
+mod environment;
 mod event;
+mod inbox;
 mod inputs;
 mod journal;
 mod lifetime;
+mod log;
 mod mask;
 mod matrix;
 mod pairing;
 mod plan;
 mod recorder;
+mod reports;
 mod run;
 mod runner;
 mod save;
 mod schedule;
+mod start;
 mod state;
 mod step;
 mod store;
+mod stored_plan;
+mod turns;
+mod wait;
 mod workspaces;
 
 pub use check::PlanError;
-pub use event::{Event, Outcome, Phase, PlannedTask, Saved, TaskStatus};
+pub use event::{Event, Outcome, Phase, PlannedTask, Report, Saved, TaskStatus};
 pub use pairing::{AgentOn, Pairing};
 pub use plan::{Plan, Task};
 pub use run::{Run, RunControl};
 pub use runner::Runner;
 pub use state::{RunState, TaskState};
 pub use store::{LogStream, Runs, StoredRun};
+pub use stored_plan::StoredPlan;
+pub use wait::{Cursor, News, Watch};
 pub use workspaces::{WorkspaceRecord, Workspaces};

@@ -3,9 +3,7 @@
 //! The agent works in a worktree, whose history becomes the task's branch. Around each remote
 //! command, the files of the two workspaces are made alike.
 
-use std::ffi::OsString;
 use std::fs::File;
-use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 
 use sandfan_core::{AnyWorkspace, Command, Context, DiffOptions, Error, Result, Workspace, WorkspaceId};
@@ -13,10 +11,11 @@ use sandfan_git::{Synced, quote};
 use serde::{Deserialize, Serialize};
 
 use crate::attempt::Attempt;
+use crate::briefing::shell_word;
 use crate::{WorkspaceRecord, Workspaces};
 
 /// Where a task's agent runs.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum AgentOn {
@@ -95,7 +94,7 @@ impl Attempt {
         let runner = &self.shared.runner;
         let word = |word: &dyn AsRef<std::ffi::OsStr>| quote(word.as_ref().as_encoded_bytes());
         let variables: Vec<u8> =
-            self.own_variables().flat_map(|name| [&b" --env "[..], &word(&name)].concat()).collect();
+            self.env.own_names().flat_map(|name| [&b" --env "[..], &word(&name)].concat()).collect();
         let call = format!(r#" ws exec {} --cwd "$folder""#, host.id());
         let script = [
             &b"#!/bin/sh\nfolder=./$(git rev-parse --show-prefix 2>/dev/null)\ncd "[..],
@@ -111,17 +110,16 @@ impl Attempt {
     }
 
     /// What a host agent is told after its prompt.
-    pub(crate) fn briefing(&self, host: &AnyWorkspace) -> String {
-        let program = OsString::from_vec(quote(helper(host).as_os_str().as_encoded_bytes()));
+    pub(crate) fn about_remote(&self, host: &AnyWorkspace) -> String {
+        let program = shell_word(&helper(host));
         let gpu = if self.task.resources.gpu.is_some() { " with a GPU" } else { "" };
         format!(
-            "\n\nYou are working in a checkout on the user's own machine. This task also has a remote workspace{gpu}, \
+            "You are working in a checkout on the user's own machine. This task also has a remote workspace{gpu}, \
              where its dependencies are installed. Edit files here, and run builds, tests and training there:\n\n    \
-             {} PROGRAM [ARGUMENT...]\n\n\
+             {program} PROGRAM [ARGUMENT...]\n\n\
              That path is also in $SANDFAN_REMOTE. For pipes or redirections, run `sh -c '...'` through it. Your edits are \
              copied there before each command, and the files that it changes are copied back afterwards. Files that git \
-             ignores, and the task's artifacts, stay where they were made.\n",
-            program.display()
+             ignores, and the task's artifacts, stay where they were made."
         )
     }
 }

@@ -2,7 +2,9 @@ use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 use std::time::Duration;
 
+use sandfan_agents::Limits;
 use sandfan_core::Resources;
+use serde::{Deserialize, Serialize};
 
 use crate::AgentOn;
 
@@ -44,7 +46,8 @@ impl FromIterator<Task> for Plan {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub(crate) enum Work {
     Prompt { agent: String, prompt: String },
     Shell(String),
@@ -62,6 +65,9 @@ pub struct Task {
     pub(crate) prepare: Option<String>,
     pub(crate) verify: Option<String>,
     pub(crate) timeout: Option<Duration>,
+    pub(crate) idle_timeout: Option<Duration>,
+    pub(crate) limits: Limits,
+    pub(crate) install: bool,
     pub(crate) env: BTreeMap<String, String>,
     pub(crate) pass_env: Vec<String>,
     pub(crate) resources: Resources,
@@ -99,6 +105,9 @@ impl Task {
             prepare,
             verify,
             timeout,
+            idle_timeout: None,
+            limits: Limits::default(),
+            install: true,
             env,
             pass_env,
             resources,
@@ -124,8 +133,8 @@ impl Task {
         self
     }
 
-    /// Waits for that task whatever its outcome, and provides its `status`, `result`, `patch` and
-    /// `artifacts` under `$SANDFAN_INPUTS/ID/`.
+    /// Waits for that task whatever its outcome, and provides its `status`, `result`, `summary`,
+    /// `reports`, `patch` and `artifacts` under `$SANDFAN_INPUTS/ID/`.
     pub fn collect(mut self, task: impl Into<String>) -> Self {
         self.collect.push(task.into());
         self
@@ -146,6 +155,24 @@ impl Task {
     /// Limits how long each of `prepare`, the work and `verify` may run. No limit by default.
     pub fn timeout(mut self, limit: Duration) -> Self {
         self.timeout = Some(limit);
+        self
+    }
+
+    /// Stops the work once it has printed nothing for this long. No limit by default.
+    pub fn idle_timeout(mut self, limit: Duration) -> Self {
+        self.idle_timeout = Some(limit);
+        self
+    }
+
+    /// Sets its agent's model, tools and budgets. A limit that the agent cannot be held to refuses the plan.
+    pub fn limits(mut self, limits: Limits) -> Self {
+        self.limits = limits;
+        self
+    }
+
+    /// Sets whether its agent's program is installed in an isolating workspace that lacks it, as by default.
+    pub fn install(mut self, on: bool) -> Self {
+        self.install = on;
         self
     }
 

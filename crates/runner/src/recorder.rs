@@ -6,8 +6,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use sandfan_core::{Context, Result};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
+use crate::event::now;
 use crate::journal::Journal;
-use crate::{Event, RunState, StoredRun, TaskState};
+use crate::{Event, Report, RunState, StoredRun, TaskState};
 
 /// How many kilobytes of activity may wait for a slow listener.
 const BACKLOG: usize = 16 * 1024;
@@ -21,17 +22,18 @@ pub(crate) struct Recorder {
     room: Arc<Semaphore>,
 }
 
-fn now() -> i64 {
-    jiff::Timestamp::now().as_millisecond()
-}
-
 impl Recorder {
     pub(crate) fn start(run: &StoredRun, first: Event) -> io::Result<(Self, mpsc::UnboundedReceiver<Delivery>)> {
         let (journal, mut state) = (Journal::create(&run.folder, now(), &first)?, RunState::new(run.id()));
-        let (listener, events) = mpsc::unbounded_channel();
         state.apply(now(), first.clone());
-        listener.send((first, None)).ok();
-        Ok((Self { books: Mutex::new((journal, state)), listener, room: Arc::new(Semaphore::new(BACKLOG)) }, events))
+        let (recorder, events) = Self::new(journal, state);
+        recorder.listener.send((first, None)).ok();
+        Ok((recorder, events))
+    }
+
+    pub(crate) fn new(journal: Journal, state: RunState) -> (Self, mpsc::UnboundedReceiver<Delivery>) {
+        let (listener, events) = mpsc::unbounded_channel();
+        (Self { books: Mutex::new((journal, state)), listener, room: Arc::new(Semaphore::new(BACKLOG)) }, events)
     }
 
     fn books(&self) -> MutexGuard<'_, (Journal, RunState)> {
@@ -77,6 +79,10 @@ impl Recorder {
 
     pub(crate) fn state(&self) -> RunState {
         self.books().1.clone()
+    }
+
+    pub(crate) fn reports(&self, task: &str) -> Vec<Report> {
+        self.books().1.reports.iter().filter(|report| report.task == task).cloned().collect()
     }
 
     pub(crate) fn task(&self, id: &str) -> TaskState {

@@ -56,7 +56,7 @@ impl Stream for Run {
     }
 }
 
-/// Steers a [`Run`]. Clones share the run.
+/// Stops a [`Run`]. Clones share the run. To steer one task, use [`Run::stored`].
 #[derive(Clone)]
 pub struct RunControl(Arc<Shared>);
 

@@ -1,18 +1,12 @@
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use sandfan_agents::Agent;
-use sandfan_core::{AnyProvider, Cancel, Context, Error, ObjectId, Provider, Result};
+use sandfan_core::{AnyProvider, Provider};
 use sandfan_git::Repo;
 
 use crate::plan::Work;
-use crate::recorder::Recorder;
-use crate::schedule::{Shared, schedule};
-use crate::{Event, Plan, PlannedTask, Run, Runs, Task, Workspaces};
-
-/// Agents mostly wait for a model, so this has nothing to do with the number of cores.
-const DEFAULT_PARALLEL: usize = 8;
+use crate::{AgentOn, Plan, PlannedTask, Task};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Pool {
@@ -29,12 +23,15 @@ pub struct Runner {
     pub(crate) pools: Vec<Pool>,
     pub(crate) provider_configs: BTreeMap<String, String>,
     pub(crate) agents: BTreeMap<String, Agent>,
-    parallel: Option<usize>,
+    pub(crate) parallel: Option<usize>,
     /// `None` is the checkout as it is.
-    base: Option<String>,
+    pub(crate) base: Option<String>,
+    pub(crate) against: Option<String>,
+    pub(crate) max_cost: Option<f64>,
+    pub(crate) source: Option<PathBuf>,
     pub(crate) fail_fast: bool,
     pub(crate) keep: bool,
-    host_provider: Option<String>,
+    pub(crate) host_provider: Option<String>,
     pub(crate) sandfan_program: PathBuf,
 }
 
@@ -49,6 +46,9 @@ impl Runner {
             agents,
             parallel: None,
             base: Some("HEAD".into()),
+            against: None,
+            max_cost: None,
+            source: None,
             fail_fast: false,
             keep: false,
             host_provider: None,
@@ -109,6 +109,27 @@ impl Runner {
         self
     }
 
+    /// Gives each task this revision's commit too, and the patch from where the task's base forked
+    /// from it. Agents are told of both; commands get `$SANDFAN_AGAINST` and `$SANDFAN_PATCH`.
+    pub fn against(mut self, rev: impl Into<String>) -> Self {
+        self.against = Some(rev.into());
+        self
+    }
+
+    /// Limits what all agents may cost together, in US dollars. Each that is at work can pass it by
+    /// one reply of its model. An agent that cannot be held to a cost refuses the plan.
+    pub fn max_cost(mut self, dollars: f64) -> Self {
+        self.max_cost = Some(dollars);
+        self
+    }
+
+    /// Stores the path of the plan's file with the run, where a follow-up can look for the variables
+    /// that are not stored. The runner does not read it.
+    pub fn source(mut self, path: impl Into<PathBuf>) -> Self {
+        self.source = Some(path.into());
+        self
+    }
+
     /// Sets whether the first failure cancels the other tasks. Their work is saved all the same.
     pub fn fail_fast(mut self, on: bool) -> Self {
         self.fail_fast = on;
@@ -141,6 +162,11 @@ impl Runner {
         self.pools.iter().find(|pool| task.provider.as_ref().is_none_or(|name| pool.name == *name))
     }
 
+    /// The provider on which the task's agent itself runs.
+    pub(crate) fn agents_pool(&self, task: &Task) -> Option<&Pool> {
+        if task.agent_on == AgentOn::Host { self.host_pool() } else { self.pool_of(task) }
+    }
+
     pub(crate) fn agent_of(&self, task: &Task) -> Option<&Agent> {
         self.agents.get(task.agent_name()).filter(|_| matches!(task.work, Work::Prompt { .. }))
     }
@@ -155,57 +181,5 @@ impl Runner {
             waits_for: task.dependencies().cloned().collect(),
         };
         plan.tasks.iter().map(describe).collect()
-    }
-
-    /// Checks the plan, the base and each provider in use, and starts the run in the background.
-    /// If it fails, no workspace was created.
-    pub async fn start(&self, plan: Plan) -> Result<Run> {
-        self.check(&plan)?;
-        let tasks = self.preview(&plan);
-        let names: BTreeSet<_> = tasks.iter().map(|task| &task.provider).collect();
-        let pools: Vec<_> = self.pools.iter().filter(|pool| names.contains(&pool.name)).collect();
-        let (base, leaves_changes_out) = self.resolve_base().await?;
-        futures::future::try_join_all(pools.iter().map(async |pool| {
-            pool.provider.check().await.map_err(|error| {
-                Error::new(error.kind(), format!("the provider `{}` cannot be used", pool.name)).with_source(error)
-            })
-        }))
-        .await?;
-
-        let cannot_write = || format!("cannot write to {}", self.repo.state_dir().display());
-        let stored = Runs::new(&self.repo).create().context(cannot_write)?;
-        let (recorder, events) =
-            Recorder::start(&stored, Event::RunStarted { base: base.clone(), tasks }).context(cannot_write)?;
-        if leaves_changes_out {
-            let text = "the checkout has uncommitted changes, which tasks do not see (--dirty includes them)".into();
-            recorder.record(Event::Notice { task: None, text });
-        }
-        let highest_limit = pools.iter().filter_map(|pool| pool.max_parallel).fold(DEFAULT_PARALLEL, usize::max);
-        let shared = Arc::new(Shared {
-            runner: self.clone(),
-            workspaces: Workspaces::new(self.repo.clone()),
-            base_is_loose: self.base.is_none(),
-            base,
-            stored,
-            recorder,
-            cancel: Cancel::new(),
-            hurry: Cancel::new(),
-        });
-        let scheduler = tokio::spawn(schedule(shared.clone(), plan, self.parallel.unwrap_or(highest_limit)));
-        Ok(Run::new(shared, events, scheduler))
-    }
-
-    async fn resolve_base(&self) -> Result<(ObjectId, bool)> {
-        match self.base.as_deref() {
-            Some("HEAD") => {
-                let (head, dirty) = tokio::join!(self.repo.resolve("HEAD"), self.repo.is_dirty());
-                Ok((head?, dirty.unwrap_or(false)))
-            }
-            Some(rev) => Ok((self.repo.resolve(rev).await?, false)),
-            None => {
-                self.repo.resolve("HEAD").await?;
-                Ok((self.repo.commit_checkout().await?, false))
-            }
-        }
     }
 }

@@ -4,7 +4,7 @@ use std::io;
 use std::path::Path;
 
 use sandfan_core::{
-    AnyWorkspace, Context, Diff, DiffOptions, Error, ErrorKind, LeftBehindReason, Payload, Result, Workspace,
+    AnyWorkspace, Context, Diff, DiffOptions, Error, ErrorKind, LeftBehindReason, ObjectId, Payload, Result, Workspace,
 };
 use tokio::fs::File;
 
@@ -66,10 +66,13 @@ impl Workspaces {
         };
         let commit = match earlier {
             Some(tip) if self.repo.changes(&tip, &diff.commit).await?.is_empty() => tip,
+            Some(tip) if self.advance(record, &tip, &diff.commit).await? => diff.commit.clone(),
             _ => {
                 let wanted = record.wanted_branch();
                 let branch = self.repo.create_branch(&wanted, &diff.commit).await?;
-                if branch != wanted {
+                if let Some(own) = record.branch.as_ref().filter(|own| record.first_base.is_some() && **own != branch) {
+                    saved.notices.push(format!("{own} is checked out or has been moved, so the work is on {branch}"));
+                } else if branch != wanted {
                     saved.notices.push(format!("the name {wanted} is taken or blocked, so the work is on {branch}"));
                 }
                 record.branch = Some(branch);
@@ -79,7 +82,7 @@ impl Workspaces {
             }
         };
         // The workspace's own list of changes is only its word.
-        let changes = self.repo.changes(&diff.base, &commit).await?;
+        let changes = self.repo.changes(record.first_base.as_ref().unwrap_or(&diff.base), &commit).await?;
         (saved.branch, saved.commit, saved.files) = (record.branch.clone(), Some(commit), changes.len());
         saved.insertions = changes.iter().filter_map(|change| change.insertions).sum();
         saved.deletions = changes.iter().filter_map(|change| change.deletions).sum();
@@ -91,6 +94,11 @@ impl Workspaces {
             ));
         }
         Ok(saved)
+    }
+
+    /// Moves the branch of a follow-up, if it is still where the follow-up started from.
+    async fn advance(&self, record: &WorkspaceRecord, tip: &ObjectId, to: &ObjectId) -> Result<bool> {
+        Ok(*tip == record.base && self.repo.advance_branch(&record.branch_name(), tip, to).await?)
     }
 }
 

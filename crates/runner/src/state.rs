@@ -1,11 +1,13 @@
 //! The state of a run: a pure fold over its events.
 
 use std::collections::HashMap;
+use std::time::Duration;
 
 use sandfan_core::{ErrorKind, ObjectId, WorkspaceId};
 use serde::Serialize;
 
-use crate::{Event, Phase, PlannedTask, TaskStatus};
+use crate::event::now;
+use crate::{Event, Phase, PlannedTask, Report, Saved, TaskStatus};
 
 /// A run, as of some moment. Serialised, it is what `sandfan status --json` prints.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
@@ -19,6 +21,9 @@ pub struct RunState {
     pub ended: bool,
     /// The tasks, in the plan's order.
     pub tasks: Vec<TaskState>,
+    /// The reports of all tasks, in the order of their arrival.
+    #[serde(skip)]
+    pub reports: Vec<Report>,
     #[serde(skip)]
     positions: HashMap<String, usize>,
 }
@@ -48,11 +53,24 @@ pub struct TaskState {
     pub exit_code: Option<i32>,
     /// The agent's final message.
     pub result: Option<String>,
+    /// What it passed to `sandfan-report done`, or else its agent's final message.
+    pub summary: Option<String>,
+    /// The findings that it passed with that.
+    pub findings: Vec<String>,
+    /// How many reports it has made.
+    pub reports: usize,
+    /// The agent's own name for its conversation.
+    pub session: Option<String>,
+    /// The start of each message that it was sent.
+    #[serde(skip)]
+    pub(crate) messages: Vec<String>,
+    /// Until when its agent waits out a rate limit, in milliseconds since 1970.
+    pub waiting_until: Option<i64>,
     /// Why it did not succeed.
     pub error: Option<String>,
     /// The kind of that error, if it was the provider's or sandfan's and not the task's own.
     pub error_kind: Option<ErrorKind>,
-    /// What the agent says it cost, in US dollars.
+    /// What the agent says it cost, in US dollars. `None` is unknown, not free.
     pub cost: Option<f64>,
     /// The latest phase that it entered.
     pub phase: Option<Phase>,
@@ -70,10 +88,13 @@ pub struct TaskState {
     pub committed_secrets: Vec<String>,
     /// What the user should know.
     pub notices: Vec<String>,
-    /// When it started, in milliseconds since 1970.
+    /// When it, or its latest follow-up, started, in milliseconds since 1970.
     pub started_at: Option<i64>,
     /// When it ended, in milliseconds since 1970.
     pub ended_at: Option<i64>,
+    /// The milliseconds that it had worked for before it was last reopened.
+    #[serde(skip)]
+    earlier_time: i64,
 }
 
 impl RunState {
@@ -103,21 +124,37 @@ impl RunState {
             Event::TaskStarted { task, workspace, base } => {
                 let task = &mut tasks[*positions.get(&task)?];
                 (task.status, task.phase, task.started_at) = (TaskStatus::Running, Some(Phase::Create), Some(at));
-                (task.workspace, task.base) = (Some(workspace), Some(base));
+                (task.workspace, task.base) = (Some(workspace), task.base.take().or(Some(base)));
             }
-            Event::Phase { task, phase } => tasks[*positions.get(&task)?].phase = Some(phase),
-            Event::Notice { task, text } => tasks[*positions.get(&task?)?].notices.push(text),
-            Event::Saved { task, saved } => {
+            Event::TaskReopened { task } => {
+                self.ended = false;
+                tasks[*positions.get(&task)?].reopen();
+            }
+            Event::Phase { task, phase } => {
                 let task = &mut tasks[*positions.get(&task)?];
-                (task.branch, task.commit) = (saved.branch, saved.commit);
-                (task.files, task.insertions, task.deletions) = (saved.files, saved.insertions, saved.deletions);
-                (task.artifacts, task.committed_secrets) = (saved.artifacts, saved.committed_secrets);
+                (task.phase, task.waiting_until) = (Some(phase), None);
             }
+            Event::Waiting { task, until } => tasks[*positions.get(&task)?].waiting_until = Some(until),
+            Event::Notice { task, text } => tasks[*positions.get(&task?)?].notices.push(text),
+            Event::Message { task, text } => tasks[*positions.get(&task)?].messages.push(text),
+            Event::Report(report) => {
+                tasks[*positions.get(&report.task)?].reports += 1;
+                self.reports.push(report);
+            }
+            Event::Done { task, summary, findings } => {
+                let task = &mut tasks[*positions.get(&task)?];
+                (task.summary, task.findings) = (Some(summary), findings);
+            }
+            Event::Saved { task, saved } => tasks[*positions.get(&task)?].take_in(saved),
             Event::TaskEnded { task, outcome } => {
                 let task = &mut tasks[*positions.get(&task)?];
                 (task.status, task.exit_code, task.ended_at) = (outcome.status, outcome.exit_code, Some(at));
-                (task.result, task.error, task.cost) = (outcome.result, outcome.error, outcome.cost);
-                task.error_kind = outcome.error_kind;
+                (task.error, task.error_kind, task.waiting_until) = (outcome.error, outcome.error_kind, None);
+                // A follow-up whose agent never ran leaves what the agent said before.
+                if outcome.exit_code.is_some() || outcome.session.is_some() {
+                    (task.result, task.cost, task.session) = (outcome.result, outcome.cost, outcome.session);
+                }
+                task.summary = task.summary.take().or(task.result.clone());
             }
             Event::Destroyed { task } => tasks[*positions.get(&task)?].workspace = None,
             Event::RunEnded => self.ended = true,
@@ -130,5 +167,32 @@ impl RunState {
 impl TaskState {
     fn new(PlannedTask { id, provider, agent, agent_kind, .. }: PlannedTask) -> Self {
         Self { id, provider, agent, agent_kind, ..Self::default() }
+    }
+
+    /// How long it has worked, follow-ups included, if it has started.
+    pub fn time(&self) -> Option<Duration> {
+        let latest = self.started_at.map_or(0, |start| self.ended_at.unwrap_or_else(now) - start);
+        self.base.as_ref().map(|_| Duration::from_millis((self.earlier_time + latest).max(0) as u64))
+    }
+
+    fn reopen(&mut self) {
+        self.earlier_time += self.ended_at.take().zip(self.started_at.take()).map_or(0, |(end, start)| end - start);
+        (self.status, self.phase, self.exit_code) = (TaskStatus::Pending, None, None);
+        (self.error, self.error_kind, self.summary, self.findings) = Default::default();
+    }
+
+    /// A follow-up adds to what was saved before.
+    fn take_in(&mut self, saved: Saved) {
+        if saved.commit.is_some() {
+            (self.branch, self.commit) = (saved.branch, saved.commit);
+            (self.files, self.insertions, self.deletions) = (saved.files, saved.insertions, saved.deletions);
+        }
+        for (known, new) in
+            [(&mut self.artifacts, saved.artifacts), (&mut self.committed_secrets, saved.committed_secrets)]
+        {
+            known.extend(new);
+            known.sort();
+            known.dedup();
+        }
     }
 }

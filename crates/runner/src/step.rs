@@ -1,210 +1,217 @@
 //! Runs one command of a task as a job, and keeps its output.
 
-use std::path::PathBuf;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use futures::TryStreamExt;
-use sandfan_agents::{AgentEvent, Transcript};
+use sandfan_agents::{Failure, Input, Transcript};
 use sandfan_core::{
     AnyWorkspace, Chunk, Command, Error, ErrorKind, ExitCause, Job, JobEnd, JobEvent, Offsets, Result, Workspace,
     format_duration,
 };
-use tokio::fs::File;
-use tokio::io::AsyncWriteExt;
-use tokio::sync::watch;
+use tokio::time::{Instant, sleep_until};
 
 use crate::attempt::Attempt;
-use crate::mask::Masker;
-use crate::{Event, LogStream, Outcome, Phase, TaskStatus};
+use crate::log::Log;
+use crate::{LogStream, Outcome, Phase, TaskStatus};
 
 /// How long a cancelled command gets to clean up.
 const STOP_GRACE: Duration = Duration::from_secs(5);
 /// How long an agent may live on after its result, and after a failure.
-const LINGER: (Duration, Duration) = (Duration::from_secs(10), Duration::from_secs(1));
-
+const LINGER: (Duration, Duration) = (Duration::from_secs(10), Duration::from_secs(3));
 /// How long past its timeout a job may run before we conclude that it cannot enforce it.
 const OVERDUE: Duration = Duration::from_secs(10);
 
-/// One stream of a step: masked, stored, and read for activity.
-struct Log {
-    path: PathBuf,
-    file: Option<std::io::Result<File>>,
-    masker: Masker,
-    transcript: Transcript,
-    missed: u64,
+/// A command, and how to read it.
+pub(crate) struct Step {
+    pub(crate) phase: Phase,
+    pub(crate) command: Command,
+    pub(crate) transcript: Transcript,
+    pub(crate) max_tool_calls: Option<u32>,
 }
 
-impl Log {
-    fn new(attempt: &Attempt, phase: Phase, stream: LogStream, kind: &str) -> Self {
-        let path = attempt.shared.stored.log(&attempt.task.id, phase, stream);
-        Self { path, file: None, masker: attempt.masker.clone(), transcript: Transcript::new(kind), missed: 0 }
+impl Step {
+    pub(crate) fn plain(phase: Phase, command: Command) -> Self {
+        Self { phase, command, transcript: Transcript::new(""), max_tool_calls: None }
     }
+}
 
-    /// Takes more output, or with `None` its end.
-    async fn push(&mut self, attempt: &Attempt, bytes: Option<&[u8]>) {
-        let masked = match bytes {
-            Some(bytes) => self.masker.push(bytes),
-            None => self.masker.finish(),
-        };
-        let Self { transcript, missed, .. } = self;
-        let tell = |text: String| {
-            attempt.shared.recorder.mention(text.len(), Event::Activity { task: attempt.task.id.clone(), text })
-        };
-        let mut show = |event| match event {
-            AgentEvent::Notice { text, .. } => attempt.notice(text),
-            event => *missed += u64::from(!tell(event.to_string())),
-        };
-        transcript.push(&masked, &mut show);
-        if bytes.is_none() {
-            transcript.finish(show);
-            if *missed > 0 {
-                attempt.notice(format!("{missed} lines of output were not shown; the task's logs have them"));
-            }
-        }
-        // A full disk must not end the task: its work may still be saved.
-        if !masked.is_empty()
-            && !matches!(self.file, Some(Err(_)))
-            && let Err(error) = self.store(&masked).await
-        {
-            attempt.notice(format!("cannot write {}, so it is cut short: {error}", self.path.display()));
-            self.file = Some(Err(error));
-        }
-    }
-
-    async fn store(&mut self, bytes: &[u8]) -> std::io::Result<()> {
-        let mut file = match self.file.take() {
-            Some(file) => file?,
-            None => crate::save::create_file(&self.path).await?,
-        };
-        file.write_all(bytes).await?;
-        file.flush().await?;
-        self.file = Some(Ok(file));
-        Ok(())
-    }
+pub(crate) struct Ended {
+    pub(crate) outcome: Outcome,
+    pub(crate) failure: Option<Failure>,
+    pub(crate) tool_calls: u32,
+    /// The messages that it took while it ran.
+    pub(crate) heard: Vec<String>,
 }
 
 /// Why we stopped a job.
 #[derive(Clone, Copy, PartialEq)]
-enum Stopped {
+pub(crate) enum Stopped {
     Cancelled,
     AfterResult,
     Expiring,
     Overdue,
+    Silent,
+    OutOfTurns,
+}
+
+/// A job that is being followed.
+struct Running {
+    job: Job,
+    stdout: Log,
+    stderr: Log,
+    max_tool_calls: Option<u32>,
+    idle_timeout: Option<Duration>,
+    overdue_at: Option<Instant>,
+    stopped: Option<Stopped>,
+    heard: Vec<String>,
+}
+
+impl Running {
+    /// When it is to be stopped, and why, unless it prints something before then.
+    fn deadline(&self, last_output: Instant, result_at: Option<Instant>) -> Option<(Instant, Stopped)> {
+        let transcript = &self.stdout.transcript;
+        let linger = transcript.result().map(|verdict| if verdict.error.is_none() { LINGER.0 } else { LINGER.1 });
+        let idle = self.idle_timeout.filter(|_| linger.is_none());
+        let deadlines = [
+            (result_at.zip(linger).map(|(at, linger)| at + linger), Stopped::AfterResult),
+            (idle.and_then(|limit| last_output.checked_add(limit)), Stopped::Silent),
+            (self.overdue_at, Stopped::Overdue),
+        ];
+        deadlines.into_iter().filter_map(|(at, why)| Some((at?, why))).min_by_key(|(at, _)| *at)
+    }
+
+    fn is_out_of_turns(&self) -> bool {
+        self.max_tool_calls.is_some_and(|limit| self.stdout.transcript.tool_calls() > limit)
+    }
 }
 
 impl Attempt {
-    /// Returns the step's outcome, and the agent's name for its conversation.
-    pub(crate) async fn step(
-        &self,
-        workspace: &AnyWorkspace,
-        phase: Phase,
-        command: Command,
-    ) -> Result<(Outcome, Option<String>)> {
-        if self.shared.cancel.is_cancelled() {
+    pub(crate) async fn step(&self, workspace: &AnyWorkspace, step: Step) -> Result<Ended> {
+        let Step { phase, command, transcript, max_tool_calls } = step;
+        if self.cancel.is_cancelled() {
             return Err(Error::new(ErrorKind::Cancelled, "cancelled"));
         }
         self.enter(phase);
-        let job = workspace.jobs().start(&phase.to_string().parse()?, &command).await?;
-        let agent = self.shared.runner.agent_of(&self.task).filter(|_| phase == Phase::Run);
-        let mut stdout = Log::new(self, phase, LogStream::Stdout, agent.map_or("", |agent| agent.kind()));
-        let mut stderr = Log::new(self, phase, LogStream::Stderr, "");
-
-        let (linger, mut stopped) = (watch::Sender::new(None), None);
-        let end = tokio::select! {
-            end = self.follow(&job, &mut stdout, &mut stderr, &linger) => end,
-            Err(error) = self.stop_when_due(&job, linger.subscribe(), &mut stopped) => Err(error),
+        let id = match (phase == Phase::Run).then(|| self.turns.fetch_add(1, Ordering::Relaxed)) {
+            None | Some(0) => phase.to_string(),
+            Some(earlier) => format!("{phase}-{}", earlier + 1),
         };
-        stdout.push(self, None).await;
-        stderr.push(self, None).await;
-        if phase == Phase::Run || stopped.is_some() || end.is_err() {
+        let mut running = Running {
+            job: workspace.jobs().start(&id.parse()?, &command).await?,
+            stdout: Log::new(self, phase, LogStream::Stdout, transcript),
+            stderr: Log::new(self, phase, LogStream::Stderr, Transcript::new("")),
+            max_tool_calls,
+            idle_timeout: self.task.idle_timeout.filter(|_| phase == Phase::Run),
+            overdue_at: command
+                .get_timeout()
+                .and_then(|limit| Instant::now().checked_add(limit.saturating_add(OVERDUE))),
+            stopped: None,
+            heard: Vec::new(),
+        };
+        let end = self.follow(&mut running).await;
+        running.stdout.push(self, None).await;
+        running.stderr.push(self, None).await;
+        if phase == Phase::Run || running.stopped.is_some() || end.is_err() {
             // None of the command's children may write what the branch would then lack.
-            self.stop(&job).await.ok();
+            self.stop(&running.job).await.ok();
         }
-        let session = stdout.transcript.session().map(Into::into);
-        let JobEnd::Exited(status) = end? else {
-            return Ok((Outcome::new(TaskStatus::Failed, "lost: the command died with no exit status"), session));
+        let (mut outcome, failure) = match end {
+            Ok(end) => self.judge(phase, &running, end),
+            Err(error) => (self.failure(&error), None),
         };
-        let verdict = match stdout.transcript.result().filter(|_| stopped == Some(Stopped::AfterResult)) {
-            Some(verdict) => verdict.clone(),
-            None => stdout.transcript.verdict(status),
-        };
-        let name = if phase == Phase::Run { String::new() } else { format!("`{phase}` ") };
-        let (task_status, error) = match (status.cause(), verdict.error) {
-            _ if stopped == Some(Stopped::Cancelled) => (TaskStatus::Cancelled, Some("the run was cancelled".into())),
-            _ if stopped == Some(Stopped::Expiring) => {
-                let fix = "give the task a `timeout`, or its provider a longer `lifetime`";
-                (TaskStatus::TimedOut, Some(format!("{name}stopped, since its workspace was about to expire: {fix}")))
-            }
-            (cause, _) if cause == ExitCause::TimedOut || stopped == Some(Stopped::Overdue) => {
-                let limit = format_duration(self.task.timeout.unwrap_or_default());
-                (TaskStatus::TimedOut, Some(format!("{name}timed out after {limit}")))
-            }
-            (_, Some(error)) if phase == Phase::Run => (TaskStatus::Failed, Some(error)),
-            (_, Some(error)) => (TaskStatus::Failed, Some(format!("{name}failed: {error}"))),
-            (_, None) => (TaskStatus::Succeeded, None),
-        };
-        let result = verdict.message.filter(|_| agent.is_some());
-        Ok((
-            Outcome {
-                status: task_status,
-                exit_code: Some(status.code()),
-                result,
-                error,
-                error_kind: None,
-                cost: verdict.cost,
-            },
-            session,
-        ))
+        let transcript = &running.stdout.transcript;
+        outcome.session = transcript.session().map(Into::into);
+        Ok(Ended { outcome, failure, tool_calls: transcript.tool_calls(), heard: running.heard })
     }
 
-    /// Reads the job to its end. `linger` says how long it may still live, once it has given a result.
-    async fn follow(
-        &self,
-        job: &Job,
-        stdout: &mut Log,
-        stderr: &mut Log,
-        linger: &watch::Sender<Option<Duration>>,
-    ) -> Result<JobEnd> {
-        let mut events = job.follow(Offsets::default());
+    /// Reads the job to its end, talks to it, and stops it when that is due.
+    async fn follow(&self, running: &mut Running) -> Result<JobEnd> {
+        let (mut events, mut mail) = (running.job.follow(Offsets::default()), self.desk.mail.subscribe());
+        let (mut last_output, mut result_at, mut sent) = (Instant::now(), None, 0);
         loop {
-            match events.try_next().await? {
-                Some(JobEvent::Output(Chunk::Stdout(bytes))) => stdout.push(self, Some(&bytes)).await,
-                Some(JobEvent::Output(Chunk::Stderr(bytes))) => stderr.push(self, Some(&bytes)).await,
-                Some(JobEvent::Truncated) => {
-                    self.notice("the log is cut short: the output passed 2 GiB, or filled the disk")
+            let is_on = running.stopped.is_none();
+            if is_on {
+                let steer = |message: &String| running.stdout.transcript.steer(message);
+                running.heard.extend(self.desk.take_while(steer));
+                match self.cancel.unless(send_input(running, &mut sent)).await {
+                    Err(error) if error.kind() != ErrorKind::Cancelled => return Err(error),
+                    _ => {}
                 }
-                Some(JobEvent::End(end)) => return Ok(end),
-                Some(_) => {}
-                None => return Err(Error::new(ErrorKind::Transport, "the job's output ended with no status")),
             }
-            let now =
-                stdout.transcript.result().map(|verdict| if verdict.error.is_none() { LINGER.0 } else { LINGER.1 });
-            linger.send_if_modified(|before| std::mem::replace(before, now) != now);
+            let deadline = running.deadline(last_output, result_at).filter(|_| is_on);
+            let (at, due) = deadline.unwrap_or((last_output, Stopped::Overdue));
+            let why = tokio::select! {
+                () = self.cancel.cancelled(), if is_on => Stopped::Cancelled,
+                () = self.expiring.cancelled(), if is_on => Stopped::Expiring,
+                () = sleep_until(at), if deadline.is_some() => due,
+                _ = mail.changed(), if is_on => continue,
+                event = events.try_next() => {
+                    if let Some(end) = self.take_in(running, event?).await? {
+                        return Ok(end);
+                    }
+                    last_output = Instant::now();
+                    result_at = running.stdout.transcript.result().and(result_at.or(Some(last_output)));
+                    if is_on && running.is_out_of_turns() { Stopped::OutOfTurns } else { continue }
+                }
+            };
+            running.stopped = Some(why);
+            self.stop(&running.job).await?;
         }
     }
 
-    /// Stops the job if the run is cancelled, or if it outstays its result or its timeout.
-    /// Returns only if that fails.
-    async fn stop_when_due(
-        &self,
-        job: &Job,
-        mut linger: watch::Receiver<Option<Duration>>,
-        stopped: &mut Option<Stopped>,
-    ) -> Result<()> {
-        let mut overdue =
-            std::pin::pin!(tokio::time::sleep(self.task.timeout.unwrap_or_default().saturating_add(OVERDUE)));
-        *stopped = Some(loop {
-            let limit = *linger.borrow_and_update();
-            tokio::select! {
-                () = self.shared.cancel.cancelled() => break Stopped::Cancelled,
-                () = self.expiring.cancelled() => break Stopped::Expiring,
-                () = tokio::time::sleep(limit.unwrap_or_default()), if limit.is_some() => break Stopped::AfterResult,
-                () = &mut overdue, if self.task.timeout.is_some() => break Stopped::Overdue,
-                _ = linger.changed() => {}
+    async fn take_in(&self, running: &mut Running, event: Option<JobEvent>) -> Result<Option<JobEnd>> {
+        match event {
+            Some(JobEvent::Output(Chunk::Stdout(bytes))) => running.stdout.push(self, Some(&bytes)).await,
+            Some(JobEvent::Output(Chunk::Stderr(bytes))) => running.stderr.push(self, Some(&bytes)).await,
+            Some(JobEvent::Truncated) => {
+                self.notice("the log is cut short: the output passed 2 GiB, or filled the disk")
             }
-        });
-        self.stop(job).await?;
-        std::future::pending().await
+            Some(JobEvent::End(end)) => return Ok(Some(end)),
+            Some(_) => {}
+            None => return Err(Error::new(ErrorKind::Transport, "the job's output ended with no status")),
+        }
+        Ok(None)
+    }
+
+    fn judge(&self, phase: Phase, running: &Running, end: JobEnd) -> (Outcome, Option<Failure>) {
+        let JobEnd::Exited(status) = end else {
+            return (Outcome::new(TaskStatus::Failed, "lost: the command died with no exit status"), None);
+        };
+        let transcript = &running.stdout.transcript;
+        let mut verdict = transcript.verdict(status);
+        let stopped = match running.stopped {
+            Some(Stopped::AfterResult) => {
+                verdict.error = transcript.result().map_or(verdict.error, |own| own.error.clone());
+                None
+            }
+            None if status.cause() == ExitCause::TimedOut => Some(Stopped::Overdue),
+            stopped => stopped,
+        };
+        let mut outcome = match (stopped, verdict.error) {
+            (Some(why), _) => self.cut_short(phase, why),
+            (None, Some(error)) if phase == Phase::Run => Outcome::new(TaskStatus::Failed, error),
+            (None, Some(error)) => Outcome::new(TaskStatus::Failed, format!("`{phase}` failed: {error}")),
+            (None, None) => Outcome { status: TaskStatus::Succeeded, ..Outcome::default() },
+        };
+        (outcome.exit_code, outcome.result, outcome.cost) = (Some(status.code()), verdict.message, verdict.cost);
+        (outcome, verdict.failure.filter(|_| stopped.is_none()))
+    }
+
+    pub(crate) fn cut_short(&self, phase: Phase, why: Stopped) -> Outcome {
+        let name = if phase == Phase::Run { String::new() } else { format!("`{phase}` ") };
+        let after = |limit: Option<Duration>| format_duration(limit.unwrap_or_default());
+        let reason = match why {
+            Stopped::Cancelled => return self.desk.cancelled(&self.shared),
+            Stopped::OutOfTurns => return Outcome::new(TaskStatus::Failed, "it reached `max_turns`"),
+            Stopped::Expiring => {
+                let fix = "give the task a `timeout`, or its provider a longer `lifetime`";
+                format!("stopped, since its workspace was about to expire: {fix}")
+            }
+            Stopped::Silent => format!("it printed nothing for {}, its `idle_timeout`", after(self.task.idle_timeout)),
+            Stopped::Overdue | Stopped::AfterResult => format!("timed out after {}", after(self.task.timeout)),
+        };
+        Outcome::new(TaskStatus::TimedOut, name + &reason)
     }
 
     async fn stop(&self, job: &Job) -> Result<()> {
@@ -213,4 +220,15 @@ impl Attempt {
             stopped => stopped,
         }
     }
+}
+
+async fn send_input(running: &mut Running, sent: &mut u64) -> Result<()> {
+    for input in running.stdout.transcript.take_input() {
+        match input {
+            Input::Bytes(bytes) => running.job.send(*sent, bytes).await?,
+            Input::End => running.job.close_stdin(*sent).await?,
+        }
+        *sent += 1;
+    }
+    Ok(())
 }

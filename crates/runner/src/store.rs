@@ -80,6 +80,11 @@ impl Runs {
         ))
     }
 
+    /// The runs that a runner is at work on, the newest first.
+    pub fn live(&self) -> Result<Vec<StoredRun>> {
+        Ok(self.list()?.into_iter().filter(StoredRun::is_live).collect())
+    }
+
     /// Makes the folder of a new run. Ids are the time in UTC, so they sort by age.
     pub(crate) fn create(&self) -> io::Result<StoredRun> {
         fs::create_dir_all(&self.folder)?;

@@ -43,6 +43,8 @@ pub struct WorkspaceRecord {
     pub branch: Option<String>,
     /// Its remote workspace, if its agent is on the host.
     pub pairing: Option<Pairing>,
+    /// If it continues a task's work, the commit that the task first started from.
+    pub(crate) first_base: Option<ObjectId>,
 }
 
 impl WorkspaceRecord {
@@ -107,6 +109,7 @@ impl Workspaces {
             run: None,
             branch: None,
             pairing: None,
+            first_base: None,
         }
     }
 
@@ -156,11 +159,8 @@ impl Workspaces {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             read => read.context(cannot_read)?,
         };
-        match serde_json::from_slice::<WorkspaceRecord>(&json) {
-            Ok(record) if record.version == VERSION => Ok(Some(record)),
-            Ok(_) => Err(Error::new(ErrorKind::Unsupported, format!("{}: a newer sandfan wrote it", cannot_read()))),
-            Err(error) => Err(Error::new(ErrorKind::Corrupt, cannot_read()).with_source(error)),
-        }
+        crate::journal::check_version(&path, &json, VERSION)?;
+        serde_json::from_slice(&json).map_err(|error| Error::new(ErrorKind::Corrupt, cannot_read()).with_source(error))
     }
 
     /// Every record that can be read.

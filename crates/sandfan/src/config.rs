@@ -1,5 +1,6 @@
 //! Config and plan files: one TOML schema, merged by key from several sources.
 
+mod agents;
 mod providers;
 mod schema;
 mod sources;
@@ -8,20 +9,28 @@ mod values;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use sandfan_agents::Agent;
+use sandfan_agents::Limits;
 use sandfan_core::text::one_line;
-use sandfan_core::{AnyProvider, Error, ErrorKind, Labels, Provider, Result};
+use sandfan_core::{AnyProvider, Error, ErrorKind, Provider, Result};
 use sandfan_git::Repo;
 use sandfan_runner::{Plan, PlanError, Runner};
 use toml::Spanned;
 
+use self::agents::Agents;
 use self::providers::Configured;
 use self::schema::{Document, TaskTable};
-use self::sources::{Sources, Trust};
+use self::sources::{NOWHERE, Sources, Trust};
+use self::values::{Names, Parsed};
 use crate::Registry;
 
 const DEFAULT_PROVIDER: &str = "worktree";
+
+/// A setting that comes from no file.
+fn given<T>(value: Option<T>) -> Option<Spanned<T>> {
+    value.map(|value| Spanned::new(NOWHERE, value))
+}
 
 /// Collects the sources of a [`Config`]. Later ones win, key by key. No file is read unless asked.
 #[derive(Debug)]
@@ -30,7 +39,9 @@ pub struct ConfigBuilder {
     project: PathBuf,
     registry: Registry,
     sources: Sources,
-    provider: Option<String>,
+    defined_agents: Agents,
+    /// The task keys that flags set.
+    forced: TaskTable,
 }
 
 impl ConfigBuilder {
@@ -40,7 +51,8 @@ impl ConfigBuilder {
         self
     }
 
-    /// Adds the user's `sandfan/config.toml` and then the project's `sandfan.toml`, where they exist.
+    /// Adds the user's `sandfan/config.toml` and then the project's `sandfan.toml`, where they exist,
+    /// and the agents that are defined in the user's `.claude/agents/` and then the project's.
     pub fn standard_files(mut self) -> Result<Self> {
         let user = sandfan_core::user_config_dir().ok().map(|folder| folder.join("config.toml"));
         let files = user
@@ -49,6 +61,11 @@ impl ConfigBuilder {
             .chain([(self.project.join("sandfan.toml"), Trust::Project)]);
         for (path, trust) in files.filter(|(path, _)| path.exists()) {
             self.sources.add_file(&path, trust)?;
+        }
+        let own = std::env::var_os("CLAUDE_CONFIG_DIR").filter(|folder| !folder.is_empty()).map(PathBuf::from);
+        let own = own.or_else(|| Some(std::env::home_dir()?.join(".claude")));
+        for folder in own.into_iter().chain([self.project.join(".claude")]) {
+            self.defined_agents.extend(agents::defined_in(&folder.join("agents")));
         }
         Ok(self)
     }
@@ -71,42 +88,43 @@ impl ConfigBuilder {
 
     /// Puts every task on this provider, whatever the files say.
     pub fn provider(mut self, name: impl Into<String>) -> Self {
-        self.provider = Some(name.into());
+        self.forced.provider = given(Some(name.into()));
+        self
+    }
+
+    /// Gives every agent's task those of `limits` that are set, whatever the files say.
+    pub fn limits(mut self, Limits { model, tools, max_turns, max_cost, .. }: Limits) -> Self {
+        (self.forced.model, self.forced.tools) = (given(model), given(tools.map(Names)));
+        self.forced.max_turns = given(max_turns.map(|turns| Parsed(turns as usize)));
+        self.forced.max_cost = given(max_cost.map(Parsed));
+        self
+    }
+
+    /// Gives every task this `timeout`, whatever the files say.
+    pub fn timeout(mut self, limit: Duration) -> Self {
+        self.forced.timeout = given(Some(Parsed(limit)));
+        self
+    }
+
+    /// Gives every task this `idle_timeout`, whatever the files say.
+    pub fn idle_timeout(mut self, limit: Duration) -> Self {
+        self.forced.idle_timeout = given(Some(Parsed(limit)));
         self
     }
 
     /// Merges and checks the sources, and builds their providers and agents. It does no I/O.
     /// An error names the file and the line.
     pub fn build(self) -> Result<Config> {
-        let Self { project, registry, sources, provider } = self;
+        let Self { project, registry, sources, defined_agents, forced } = self;
         let mut table = sources.merged()?;
         let providers = providers::build(table.get_mut().remove("providers"), &registry, &project, &sources)?;
-        let Document { max_parallel, defaults, agents, task, .. } = sources.read(schema::as_value(table))?;
-        let mut built_agents = BTreeMap::new();
-        for (name, agent) in agents {
-            if !Labels::is_valid(name.get_ref()) || name.get_ref() == "shell" {
-                return Err(sources.error(
-                    name.span(),
-                    format!("this is not a safe name for an agent: {}, and not `shell`", Labels::RULE),
-                ));
-            }
-            let built = Agent::command(agent.command.get_ref())
-                .map_err(|error| sources.error(agent.command.span(), error.message()))?;
-            built_agents.insert(name.into_inner(), built);
-        }
+        let Document { max_parallel, max_cost, defaults, agents, task, .. } = sources.read(schema::as_value(table))?;
+        let agents = agents::build(agents, defined_agents, &sources)?;
         if let Some(id) = &defaults.id {
             return Err(sources.error(id.span(), "`id` cannot have a default: give each task its own"));
         }
-        let max_parallel = max_parallel.map(|count| count.0);
-        let config = Config {
-            sources,
-            providers,
-            forced_provider: provider,
-            agents: built_agents,
-            max_parallel,
-            defaults,
-            tasks: task,
-        };
+        let (max_parallel, max_cost) = (max_parallel.map(|count| count.0), max_cost.map(|dollars| dollars.0));
+        let config = Config { sources, providers, forced, agents, max_parallel, max_cost, defaults, tasks: task };
         config.default_provider()?;
         Ok(config)
     }
@@ -117,9 +135,10 @@ impl ConfigBuilder {
 pub struct Config {
     sources: Sources,
     providers: BTreeMap<String, Configured>,
-    forced_provider: Option<String>,
-    agents: BTreeMap<String, Agent>,
+    forced: TaskTable,
+    agents: Agents,
     max_parallel: Option<usize>,
+    max_cost: Option<f64>,
     defaults: TaskTable,
     tasks: Vec<Spanned<TaskTable>>,
 }
@@ -131,7 +150,8 @@ impl Config {
             project: project.into(),
             registry: Registry::default(),
             sources: Sources::default(),
-            provider: None,
+            defined_agents: Agents::new(),
+            forced: TaskTable::default(),
         }
     }
 
@@ -159,15 +179,16 @@ impl Config {
 
     /// The name of the provider for tasks that name none: `worktree`, unless the config says otherwise.
     pub fn default_provider_name(&self) -> &str {
-        self.forced_provider
+        self.forced
+            .provider
             .as_ref()
-            .or(self.defaults.provider.as_ref().map(Spanned::get_ref))
-            .map_or(DEFAULT_PROVIDER, String::as_str)
+            .or(self.defaults.provider.as_ref())
+            .map_or(DEFAULT_PROVIDER, |name| name.get_ref())
     }
 
     /// The provider with [that name](Self::default_provider_name).
     pub fn default_provider(&self) -> Result<AnyProvider> {
-        let place = self.defaults.provider.as_ref().filter(|_| self.forced_provider.is_none());
+        let place = self.defaults.provider.as_ref().filter(|_| self.forced.provider.is_none());
         self.provider(self.default_provider_name()).map_err(|error| match place {
             Some(name) => self.sources.error(name.span(), error.message()),
             None => error,
@@ -200,7 +221,9 @@ impl Config {
             };
             runner = configured.project_keys.iter().fold(runner, |runner, keys| runner.provider_config(name, keys));
         }
-        let runner = self.agents.iter().fold(runner, |runner, (name, agent)| runner.agent(name, agent.clone()));
+        let agents = self.agents.iter().filter_map(|(name, agent)| Some((name, agent.clone().ok()?)));
+        let runner = agents.fold(runner, |runner, (name, agent)| runner.agent(name, agent));
+        let runner = self.max_cost.into_iter().fold(runner, Runner::max_cost);
         self.max_parallel.into_iter().fold(runner, Runner::parallel)
     }
 
@@ -223,13 +246,23 @@ impl Config {
         self.checked(runner, &TaskTable::ad_hoc(None, lines))
     }
 
+    /// The value that `env` gives a variable in the task with this id, or else in the defaults.
+    pub fn variable(&self, task: &str, name: &str) -> Option<String> {
+        let is_it = |table: &&TaskTable| table.id.as_ref().is_some_and(|id| id.get_ref() == task);
+        let mut tables = self.tasks.iter().map(Spanned::get_ref).filter(is_it).chain([&self.defaults]);
+        tables.find_map(|table| Some(table.env.as_ref()?.get_ref().get(name)?.0.clone()))
+    }
+
     fn checked(&self, runner: &Runner, tables: &[Spanned<TaskTable>]) -> Result<Plan> {
         let plan = tables.iter().map(|table| self.task(table)).collect::<Result<_>>()?;
         runner.check(&plan).map(|()| plan).map_err(|PlanError { task, key, message, kind, .. }| {
             let span = |table: &Spanned<TaskTable>| {
-                table.get_ref().span_of(key).or(self.defaults.span_of(key)).unwrap_or(table.span())
+                [&self.forced, table.get_ref(), &self.defaults]
+                    .iter()
+                    .find_map(|table| table.span_of(key))
+                    .unwrap_or(table.span())
             };
-            let place = task.and_then(|index| tables.get(index)).map_or(sources::NOWHERE, span);
+            let place = task.and_then(|index| tables.get(index)).map_or(NOWHERE, span);
             Error::new(kind, self.sources.error(place, message).message())
         })
     }

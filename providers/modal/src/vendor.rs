@@ -149,6 +149,10 @@ impl Vendor for Modal {
     type Machine = ModalMachine;
 
     /// Modal has no call that resizes a terminal.
+    fn has_secrets(&self) -> bool {
+        !self.config.secrets.is_empty()
+    }
+
     fn capabilities(&self) -> Capabilities {
         use Capability::{Gpu, Isolation, Limits, NetworkPolicy, Ports, PreviewUrl, Snapshot};
         [Isolation, Limits, Gpu, Ports, PreviewUrl, NetworkPolicy, Snapshot].into()

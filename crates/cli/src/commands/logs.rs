@@ -49,7 +49,7 @@ pub(super) async fn logs(args: args::Logs, json: bool) -> Exit {
         Format::Readable
     };
     let mut readers = Vec::new();
-    for phase in [Phase::Prepare, Phase::Run, Phase::Verify] {
+    for phase in [Phase::Prepare, Phase::Install, Phase::Run, Phase::Verify] {
         for stream in [LogStream::Stdout, LogStream::Stderr] {
             let is_main = (phase, stream) == (Phase::Run, LogStream::Stdout);
             let transcript = Transcript::new(task.agent_kind.as_deref().filter(|_| is_main).unwrap_or_default());

@@ -5,20 +5,14 @@ use sandfan::{FileChange, Payload, Result};
 use serde_json::{Value, json};
 
 use crate::exit::{self, Exit, Failure};
-use crate::output::{Tone, note, print_json, print_patch};
+use crate::output::{print_json, print_patch};
 use crate::{display, project};
 
 pub(super) async fn status(run: Option<&str>, json: bool) -> Exit {
     let run = Runs::new(&project::repo().await?).find(run).map_err(Failure::usage)?;
     // Asked in this order, a run that ends meanwhile does not seem dead.
     let (is_live, state) = (run.is_live(), run.state()?);
-    if !is_live && !state.ended {
-        note(
-            Tone::Warning,
-            "warning:",
-            "the runner of this run has died; `sandfan ws destroy TASK` saves what a task has done",
-        );
-    }
+    display::warn_if_dead(is_live, &state);
     display::summarise(&run, &state, json);
     Ok(exit::SUCCESS)
 }

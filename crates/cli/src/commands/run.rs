@@ -1,19 +1,26 @@
 use std::ffi::OsString;
 use std::path::Path;
 
-use sandfan::runner::{Plan, RunControl, Runner};
-use sandfan::{Cancel, Error, Repo, Result};
+use sandfan::agents::Limits;
+use sandfan::runner::{Plan, Run, RunControl, Runner, TaskState, TaskStatus};
+use sandfan::{Cancel, ConfigBuilder, Error, Repo, Result};
 
 use crate::exit::{self, Exit, Failure};
-use crate::output::{Tone, note, print_json, print_table};
+use crate::output::{Tone, note, print, print_json, print_table};
 use crate::signals::{Interrupts, give_up};
-use crate::{args, display, project};
+use crate::{args, background, display, project};
 
 pub(super) async fn run(args: args::Run, json: bool) -> Exit {
+    if std::env::var_os("SANDFAN_RUN").is_some_and(|run| !run.is_empty()) && !args.nested && !args.dry_run {
+        let message = "this is inside a task (SANDFAN_RUN is set), where runs could multiply without end; if one is meant, add --nested";
+        return Err(Failure::usage(Error::invalid(message)));
+    }
     let repo = project::repo().await?;
     let (runner, plan) = load(&args, &repo).map_err(Failure::usage)?;
     if args.dry_run {
-        repo.resolve(args.base.base.as_deref().unwrap_or("HEAD")).await.map_err(Failure::usage)?;
+        for rev in [args.base.base.as_deref().unwrap_or("HEAD")].into_iter().chain(args.against.as_deref()) {
+            repo.resolve(rev).await.map_err(Failure::usage)?;
+        }
         return Ok(preview(&runner, &plan, json));
     }
 
@@ -22,13 +29,36 @@ pub(super) async fn run(args: args::Run, json: bool) -> Exit {
         started = runner.start(plan) => started.map_err(Failure::usage)?,
         _ = interrupts.next() => return Ok(exit::INTERRUPTED),
     };
+    let is_good = |task: &TaskState| task.status == TaskStatus::Succeeded && (args.keep || task.workspace.is_none());
+    attend(run, interrupts, args.detach, json, is_good).await
+}
+
+/// Stays with a run until it ends. It has gone well if each task `is_good`.
+pub(super) async fn attend(
+    mut run: Run,
+    interrupts: Interrupts,
+    detach: bool,
+    json: bool,
+    is_good: impl Fn(&TaskState) -> bool,
+) -> Exit {
     let (stored, interrupted) = (run.stored().clone(), Cancel::new());
     // In a task of its own, this works while the display is stuck on a full pipe.
     tokio::spawn(obey(interrupts, run.control(), interrupted.clone()));
-    let state = display::watch(run).await;
-    display::summarise(&stored, &state, json);
-    let is_tidy = args.keep || state.tasks.iter().all(|task| task.workspace.is_none());
-    Ok(match (interrupted.is_cancelled(), state.succeeded() && is_tidy) {
+    let state = if detach {
+        display::first_notices(&mut run);
+        if json {
+            print_json(&run.control().state())
+        } else {
+            print(stored.id())
+        }
+        background::leave().unwrap_or_else(|error| note(Tone::Warning, "warning:", format!("{error:#}")));
+        run.wait().await
+    } else {
+        let state = display::watch(run).await;
+        display::summarise(&stored, &state, json);
+        state
+    };
+    Ok(match (interrupted.is_cancelled(), state.tasks.iter().all(is_good)) {
         (true, _) => exit::INTERRUPTED,
         (false, true) => exit::SUCCESS,
         (false, false) => exit::FAILED,
@@ -36,7 +66,7 @@ pub(super) async fn run(args: args::Run, json: bool) -> Exit {
 }
 
 fn load(args: &args::Run, repo: &Repo) -> Result<(Runner, Plan)> {
-    let sources = project::sources(Some(repo), args.provider.clone())?;
+    let sources = with_limits(project::sources(Some(repo), args.provider.clone())?, &args.limits);
     let is_ad_hoc = args.shell || args.agent.is_some();
     let hint = "for prompts add `--agent claude`, and for commands `--shell`";
     let config = match &args.work[..] {
@@ -48,8 +78,12 @@ fn load(args: &args::Run, repo: &Repo) -> Result<(Runner, Plan)> {
     };
     let config = config.build()?;
 
-    let mut runner = config.runner(repo.clone()).fail_fast(args.fail_fast).keep(args.keep);
-    runner = std::env::current_exe().into_iter().fold(runner, Runner::sandfan_program);
+    let mut runner = project::runner(&config, repo).fail_fast(args.fail_fast).keep(args.keep);
+    let file =
+        args.work.first().filter(|path| !is_ad_hoc && *path != "-").and_then(|path| std::fs::canonicalize(path).ok());
+    runner = file.into_iter().filter(|path| path.is_file()).fold(runner, Runner::source);
+    runner = args.against.iter().fold(runner, Runner::against);
+    runner = args.limits.max_cost.into_iter().fold(runner, Runner::max_cost);
     runner = args.jobs.into_iter().fold(runner, |runner, jobs| runner.parallel(jobs.get()));
     runner = args.base.base.iter().fold(runner, Runner::base);
     if args.base.dirty {
@@ -75,6 +109,17 @@ fn load(args: &args::Run, repo: &Repo) -> Result<(Runner, Plan)> {
         None => config.plan(&runner)?,
     };
     Ok((runner, plan))
+}
+
+fn with_limits(sources: ConfigBuilder, flags: &args::Limits) -> ConfigBuilder {
+    let mut limits = Limits::default();
+    (limits.model, limits.max_turns) = (flags.model.clone(), flags.max_turns.map(Into::into));
+    limits.tools = flags
+        .tools
+        .as_ref()
+        .map(|tools| tools.iter().map(|tool| tool.trim()).filter(|tool| !tool.is_empty()).map(Into::into).collect());
+    let sources = flags.timeout.into_iter().fold(sources.limits(limits), ConfigBuilder::timeout);
+    flags.idle_timeout.into_iter().fold(sources, ConfigBuilder::idle_timeout)
 }
 
 fn preview(runner: &Runner, plan: &Plan, json: bool) -> u8 {

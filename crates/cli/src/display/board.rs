@@ -35,6 +35,12 @@ impl Board {
                 self.totals.set_length(tasks.len() as u64);
                 self.width = tasks.iter().map(|task| task.id.len()).max().unwrap_or(0);
             }
+            Event::TaskReopened { .. } => self.totals.set_length(self.totals.length().unwrap_or(0) + 1),
+            Event::Waiting { task, until, .. } => {
+                self.lines
+                    .get(task)
+                    .inspect(|(line, _)| line.set_message(format!("waits until {}", super::clock(*until))));
+            }
             Event::TaskStarted { task, .. } => {
                 let line =
                     ProgressBar::new_spinner().with_style(style("{spinner} {prefix} {elapsed:>3} {wide_msg:.dim}"));

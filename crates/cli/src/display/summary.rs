@@ -2,7 +2,6 @@
 
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
-use std::time::{SystemTime, UNIX_EPOCH};
 
 use sandfan::agents::Transcript;
 use sandfan::runner::{LogStream, Phase, RunState, StoredRun, TaskState, TaskStatus};
@@ -20,20 +19,32 @@ pub(crate) fn summarise(run: &StoredRun, state: &RunState, json: bool) {
         return print_json(state);
     }
     let row = |task: &TaskState| {
-        let status = match task.phase.filter(|&phase| task.status == TaskStatus::Running && phase != Phase::Run) {
-            Some(phase) => format!("running ({phase})"),
-            None => task.status.to_string(),
+        let status = match (task.waiting_until, task.phase) {
+            (Some(until), _) => format!("rate limited until {}", super::clock(until)),
+            (_, Some(phase)) if task.status == TaskStatus::Running && phase != Phase::Run => {
+                format!("running ({phase})")
+            }
+            _ => task.status.to_string(),
         };
+        let or_dash = |cell: Option<String>| cell.unwrap_or("-".into());
         [
             task.id.clone(),
             status,
             task.provider.clone(),
             time(task),
+            or_dash(cost(task)),
             changes(task),
-            task.branch.clone().unwrap_or("-".into()),
+            or_dash(task.branch.clone()),
         ]
     };
-    print_table(["TASK", "STATUS", "PROVIDER", "TIME", "CHANGES", "BRANCH"], state.tasks.iter().map(row));
+    let rows = state.tasks.iter().map(row);
+    if state.tasks.iter().any(|task| task.agent_kind.is_some()) {
+        print_table(["TASK", "STATUS", "PROVIDER", "TIME", "COST", "CHANGES", "BRANCH"], rows);
+    } else {
+        let rows =
+            rows.map(|[id, status, provider, time, _, changes, branch]| [id, status, provider, time, changes, branch]);
+        print_table(["TASK", "STATUS", "PROVIDER", "TIME", "CHANGES", "BRANCH"], rows);
+    }
 
     let failures =
         || state.tasks.iter().filter(|task| matches!(task.status, TaskStatus::Failed | TaskStatus::TimedOut));
@@ -47,6 +58,11 @@ pub(crate) fn summarise(run: &StoredRun, state: &RunState, json: bool) {
     let done = state.tasks.iter().filter(is_safe).find(|task| task.branch.is_some());
     let kept = state.tasks.iter().find(|task| task.workspace.is_some() && task.status.has_ended());
     let next = [
+        state
+            .tasks
+            .iter()
+            .find(|task| task.summary.is_some() || task.reports > 0)
+            .map(|_| format!("sandfan summary {}", run.id())),
         failures().next().map(|task| format!("sandfan logs {}", name(task))),
         state.tasks.iter().find(|task| task.branch.is_some()).map(|task| format!("sandfan diff {}", name(task))),
         done.and_then(|task| task.branch.as_ref()).map(|branch| format!("git merge {branch}")),
@@ -55,16 +71,24 @@ pub(crate) fn summarise(run: &StoredRun, state: &RunState, json: bool) {
     next.into_iter().flatten().for_each(|command| note(Tone::Plain, "next:", command));
 }
 
-fn time(task: &TaskState) -> String {
-    let now = SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as i64);
-    match task.started_at.map(|start| (task.ended_at.unwrap_or(now) - start).max(0)) {
+pub(crate) fn dollars(amount: f64) -> String {
+    format!("${amount:.*}", if amount > 0.0 && amount < 0.01 { 4 } else { 2 })
+}
+
+/// The cost of an agent's task that has started.
+pub(crate) fn cost(task: &TaskState) -> Option<String> {
+    task.agent_kind.as_ref().and(task.base.as_ref()).map(|_| task.cost.map_or("unknown".into(), dollars))
+}
+
+pub(crate) fn time(task: &TaskState) -> String {
+    match task.time().map(|time| time.as_millis()) {
         None => "-".into(),
         Some(millis @ ..60_000) => format!("{:.1}s", millis as f64 / 1000.0),
         Some(millis) => format!("{}m{:02}s", millis / 60_000, millis / 1000 % 60),
     }
 }
 
-fn changes(task: &TaskState) -> String {
+pub(crate) fn changes(task: &TaskState) -> String {
     match (&task.commit, task.files) {
         (None, _) if task.status == TaskStatus::Succeeded => "none".into(),
         (None, _) => "-".into(),

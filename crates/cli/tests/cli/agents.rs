@@ -1,8 +1,8 @@
-//! The real Claude Code against a scripted model, and stand-ins for how agents misbehave.
+//! Stand-ins for how agents misbehave, and for those that the tests cannot install.
 
 use std::process::{Command, Stdio};
 
-use sandfan_testkit::{ModelServer, Project, Ran, claude, claude_environment};
+use sandfan_testkit::{Project, Ran};
 use serde_json::json;
 
 use crate::{Sandfan, finish};
@@ -14,48 +14,14 @@ pub(crate) fn with_own_programs(project: &Project, args: &[&str]) -> Command {
     command
 }
 
-fn real_claude(project: &Project, server: &ModelServer, key: &str, prompts: &[&str]) -> Option<Ran> {
-    project.sh(&format!("mkdir ../bin; ln -s {:?} ../bin/claude", claude()?));
-    let mut run = with_own_programs(project, &[&["run", "--json", "--agent", "claude"], prompts].concat());
-    Some(Ran::from(run.envs(claude_environment(server.port)).env("ANTHROPIC_API_KEY", key).env("CLAUDECODE", "1")))
-}
-
-#[test]
-fn claude_code_runs_three_tasks_at_once() {
-    let (project, server) = (Project::new(), ModelServer::start(3));
-    let long = format!("create three.txt\n{}", "and then some more words ".repeat(6000));
-    let Some(ran) =
-        real_claude(&project, &server, "dummy-key", &["create one.txt", "create two.txt", &long[..100_000]])
-    else {
-        return;
-    };
-    let ran = ran.exits(0);
-    assert_eq!(ran.tasks("result"), json!(["Created one.txt.", "Created two.txt.", "Created three.txt."]));
-    for (branch, file) in ran.tasks("branch").as_array().unwrap().iter().zip(["one.txt", "two.txt", "three.txt"]) {
-        assert!(branch.as_str().unwrap().starts_with("agent/claude/create-"));
-        assert_eq!(
-            project.sh(&format!("git log --format=%s --name-only main..{branch}")),
-            format!("Add {file}\n\n{file}")
-        );
-    }
-    assert!(project.run(&["logs", "create-one-txt"]).stdout().contains("> Bash git add -A"));
-    assert_eq!(project.sh("grep -l Created .git/sandfan/runs/*/tasks/*/1/conversation.jsonl | wc -l"), "3");
-    project.assert_tidy();
-}
-
-#[test]
-fn a_401_fails_claude_codes_task_with_that_reason() {
-    let (project, server) = (Project::new(), ModelServer::start(1));
-    let Some(ran) = real_claude(&project, &server, "wrong-key", &["create one.txt"]) else { return };
-    let ran = ran.exits(1);
-    assert!(ran.tasks("error")[0].as_str().unwrap().contains("401"), "{}", ran.stdout());
-    assert_eq!((ran.tasks("status"), ran.tasks("branch")), (json!(["failed"]), json!([null])));
-    project.assert_tidy();
+/// Puts a shell script in the place of an agent's program.
+pub(crate) fn stand_in(project: &Project, name: &str, script: &str) {
+    project.write(&format!("../bin/{name}"), format!("#!/bin/sh\n{script}"));
+    project.sh(&format!("chmod +x ../bin/{name}"));
 }
 
 fn fake_claude(project: &Project, script: &str) -> Ran {
-    project.write("../bin/claude", format!("#!/bin/sh\ncat >prompt\n{script}"));
-    project.sh("chmod +x ../bin/claude");
+    stand_in(project, "claude", &format!("head -n 1 >prompt\n{script}"));
     project.write("../prompt.md", "p".repeat(150_000));
     project.write("../plan.toml", "[[task]]\nid = 't'\nagent = 'claude'\nprompt_file = 'prompt.md'");
     // The runner's own stdin stays open, and must not reach the agent.
@@ -63,7 +29,7 @@ fn fake_claude(project: &Project, script: &str) -> Ran {
     let mut runner = run.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     let _open = runner.stdin.take();
     let ran = finish(runner);
-    assert_eq!(project.sh("git show agent/claude/t:prompt | wc -c"), "150000");
+    assert!(project.sh("git show agent/claude/t:prompt").contains(&format!("\"{}\\n", "p".repeat(150_000))));
     project.assert_tidy();
     ran
 }
@@ -91,10 +57,13 @@ fn any_program_can_be_an_agent() {
     let config = r#"
         [agents.argument]
         command = ["sh", "-c", 'printf %s "$0" >out; echo did it', "{prompt}"]
+        briefing = false
         [agents.file]
         command = ["cp", "{prompt_file}", "out"]
+        briefing = false
         [agents.stdin]
         command = ["tee", "out"]
+        briefing = false
         [agents.missing]
         command = ["no-such-agent"]"#;
     project.write("sandfan.toml", config);
@@ -116,4 +85,62 @@ fn any_program_can_be_an_agent() {
         .exits(2)
         .says(["{prompt_file}"]);
     project.assert_tidy();
+}
+
+fn run_stand_in(project: &Project, name: &str, script: &str) -> Ran {
+    stand_in(project, name, script);
+    Ran::from(&mut with_own_programs(project, &["run", "--json", "--agent", name, "Edit it", "--model", "m"]))
+}
+
+#[test]
+fn grok_and_openclaw_are_read_in_the_shapes_of_their_streams() {
+    let project = Project::new();
+    let grok = r#"[ "$1" = --prompt-file ] && head -n 1 "$2" >asked
+        echo '{"type":"text","data":"All "}'; echo '{"type":"text","data":"set."}'
+        echo '{"type":"end","stopReason":"EndTurn","sessionId":"s1","usage":{"input_tokens":9,"output_tokens":2}}'"#;
+    let openclaw =
+        r#"head -n 1 >asked; printf '{\n "ok": true,\n "status": "ok",\n "final": "All set.",\n "costUsd": 0.25\n}\n'"#;
+    for (name, script, cost, shown) in
+        [("grok", grok, json!(null), "unknown"), ("openclaw", openclaw, json!(0.25), "$0.25")]
+    {
+        let ran = run_stand_in(&project, name, script).exits(0);
+        assert_eq!((ran.tasks("result"), ran.tasks("cost")), (json!(["All set."]), json!([cost])));
+        assert_eq!(project.sh(&format!("git show agent/{name}/edit-it:asked")), "Edit it");
+        assert!(project.run(&["status"]).stdout().contains(shown));
+    }
+    run_stand_in(&project, "grok", r#"echo '{"type":"end","stopReason":"Cancelled"}'"#)
+        .exits(1)
+        .says(["stopped early"]);
+    let refused = r#"echo '{"ok":false,"status":"error","error":{"message":"401 bad key"}}'"#;
+    assert_eq!(run_stand_in(&project, "openclaw", refused).exits(1).tasks("error_kind"), json!(["auth"]));
+}
+
+#[test]
+fn odd_output_fails_no_task_and_cannot_act_on_a_terminal() {
+    let project = Project::new();
+    let script = r#"echo not json; echo '{"type":"from_the_future"}'; head -c 100000000 /dev/zero | tr '\0' a; echo
+        sandfan-report report --title "$(printf 'a\033[2J')" --body "$(printf '\033]0;b\007')$ANTHROPIC_API_KEY"
+        printf '{"type":"result","subtype":"success","result":"\\u001b[2J%s"}\n' "$ANTHROPIC_API_KEY"
+        runner=$(cat "$TOP/pid"); sleep 1; [ ! -d /proc ] || grep VmHWM /proc/$runner/status >"$TOP/memory""#;
+    stand_in(&project, "claude", script);
+    let mut run = with_own_programs(&project, &["run", "--agent", "claude", "t"]);
+    let runner =
+        run.env("ANTHROPIC_API_KEY", "dummy-key").stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    project.write("../pid", runner.id().to_string());
+    let ran = finish(runner).exits(0);
+    let shown = ["logs t", "reports", "summary", "wait --any --reports", "status --json", "logs t --json"]
+        .map(|line| project.run(&Vec::from_iter(line.split(' '))).exits(0).stdout());
+    for text in shown.into_iter().chain([ran.stderr()]) {
+        assert!(!text.contains('\x1b') && !text.contains("dummy-key") && text.contains("*********"), "{text:.2000}");
+    }
+    assert_eq!(project.sh("grep -rl dummy-key .git/sandfan || :"), "");
+    let kilobytes: u32 = project.sh("cat ../memory 2>/dev/null | tr -dc 0-9").parse().unwrap_or(0);
+    assert!(kilobytes < 90_000, "the runner grew to {kilobytes} kB");
+}
+
+#[test]
+fn what_an_agent_may_do_outside_a_sandbox_is_said_on_first_use() {
+    let (project, script) = (Project::new(), r#"echo '{"type":"result","subtype":"success"}'"#);
+    run_stand_in(&project, "claude", script).exits(0).says(["`worktree` is not a sandbox", "runs any shell command"]);
+    assert!(!run_stand_in(&project, "claude", script).exits(0).stderr().contains("sandbox"));
 }

@@ -5,8 +5,8 @@ use std::os::unix::net::UnixListener;
 use std::os::unix::process::CommandExt;
 
 use sandfan_testkit::{
-    BUSYBOX_IMAGE, GNU_IMAGE, MODEL_SERVER, Project, Ran, Registry, Sshd, claude, claude_environment, docker,
-    has_docker,
+    BUSYBOX_IMAGE, GNU_IMAGE, MODEL_SERVER, Project, Ran, Registry, Sshd, check_report_and_follow_up, claude_wheel,
+    docker, has_docker, reporting_task,
 };
 use serde_json::json;
 
@@ -85,34 +85,61 @@ fn one_plan_spans_three_backends_and_docker_builds_on_ssh() {
     assert_engine_tidy(&project);
 }
 
-#[test]
-fn claude_code_completes_a_task_in_a_container_with_no_network() {
-    let (Some(project), Some(claude)) = (project_on(GNU_IMAGE), claude()) else { return };
+/// A project whose image has no agent, but can serve the scripted model and Claude Code's wheel.
+fn project_with_server(user: &str) -> Option<(Project, Variant)> {
+    let (project, wheel) = project_on(GNU_IMAGE).zip(claude_wheel())?;
     project.write("../model.py", MODEL_SERVER);
     let image = Variant(format!("sandfan-test:{}", sandfan::random_token(6)));
     docker(&format!(
-        "id=$(docker create {GNU_IMAGE} true); docker cp {claude:?} $id:/usr/local/bin/claude; docker cp {:?} $id:/opt/model.py
+        "id=$(docker create {GNU_IMAGE} true); docker cp {wheel:?} $id:/opt/; docker cp {:?} $id:/opt/model.py
         docker commit $id {}; docker rm $id",
         project.top().join("model.py"),
         image.0
     ));
-    let env: String = claude_environment(8099).iter().map(|(name, value)| format!("{name} = '{value}'\n")).collect();
-    let task = |user| {
-        format!(
-            "[providers.{user}]\nkind = 'docker'\nimage = '{}'\nuser = '{user}'\n[[task]]\nid = '{user}'\nprovider = '{user}'\nagent = 'claude'
-            prompt = 'create {user}.txt'\nnetwork = 'none'\ntimeout = '5m'
-            prepare = 'python3 /opt/model.py 8099 1 >/tmp/port 2>&1 & until [ -s /tmp/port ]; do sleep 0.1; done'\n",
-            image.0
-        )
+    let serve = "python3 /opt/model.py 8099 1 /opt/*.whl >/tmp/port 2>&1 & until [ -s /tmp/port ]; do sleep 0.1; done";
+    let plan = format!("{}network = 'none'\nprepare = '! command -v claude && {{ {serve}; }}'\n", reporting_task(8099));
+    project.write("../plan.toml", format!("{plan}[providers.docker]\nimage = '{}'\nuser = '{user}'\n", image.0));
+    Some((project, image))
+}
+
+#[test]
+fn claude_code_is_installed_as_root_reports_early_and_is_followed_up() {
+    let Some((project, _image)) = project_with_server("root") else { return };
+    check_report_and_follow_up(&project, "root", |args| project.run(args));
+    assert_engine_tidy(&project);
+}
+
+#[test]
+fn an_agent_gets_its_own_credentials_alone_and_cannot_start_without_one() {
+    let Some(project) = project_on(BUSYBOX_IMAGE) else { return };
+    let run = |keys: &str, variables: &[(&str, &str)]| {
+        project.write("../plan.toml", format!("[[task]]\nid = 't'\nprompt = 'p'\n{keys}"));
+        Ran::from(project.cli(&["run", "../plan.toml", "--json"]).envs(variables.iter().copied()))
     };
-    project.write("../plan.toml", format!("[defaults.env]\n{env}{}{}", task("dev"), task("root")));
-    let mut run = project.cli(&["run", "../plan.toml", "--json"]);
-    let ran = Ran::from(run.env("ANTHROPIC_API_KEY", "dummy-key").env("DOCKER_HOST", engine())).exits(0);
-    assert_eq!(ran.tasks("result"), json!(["Created dev.txt.", "Created root.txt."]));
-    assert_eq!(
-        [project.changed("agent/claude/dev"), project.changed("agent/claude/root")],
-        [["dev.txt"], ["root.txt"]]
-    );
+    run("agent = 'claude'", &[("CODEX_API_KEY", "dummy-key"), ("ANTHROPIC_API_KEY", "")])
+        .exits(2)
+        .says(["claude setup-token", "CLAUDE_CODE_OAUTH_TOKEN"]);
+    assert_eq!(project.sh("ls .git/sandfan/runs 2>/dev/null || :"), "");
+
+    let keys = [("MINE", "dummy-mine"), ("CLAUDE_CODE_OAUTH_TOKEN", "dummy-token")];
+    run("agent = 'claude'\ninstall = false", &keys).exits(1).says(["no executable program named claude"]);
+    let no_index = "agent = 'claude'\nnetwork = 'none'\nenv.PIP_INDEX_URL = 'http://127.0.0.1:9/simple'";
+    run(no_index, &keys).exits(1).says(["cannot install claude", "PIP_INDEX_URL"]);
+    let mine = r#"agent = 'mine'
+        verify = '[ -z "$MINE" ]'
+        [agents.mine]
+        command = ['mine']
+        credentials = 'MINE'
+        install = 'echo "env | grep dummy" >"$SANDFAN_PREFIX/bin/mine"; chmod +x "$SANDFAN_PREFIX/bin/mine"'"#;
+    assert_eq!(run(mine, &keys).exits(0).tasks("result"), json!(["MINE=**********"]));
+    assert_engine_tidy(&project);
+}
+
+#[test]
+fn reports_and_the_commit_under_review_reach_a_container_that_has_only_busybox() {
+    let Some(project) = project_on(BUSYBOX_IMAGE) else { return };
+    crate::reports::check_bad_data(&project);
+    crate::reports::check_against(&project);
     assert_engine_tidy(&project);
 }
 

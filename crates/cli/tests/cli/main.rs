@@ -4,14 +4,19 @@
 mod agents;
 mod bad_input;
 mod conformance;
+mod definitions;
 mod display;
 mod docker;
 mod gpus;
+mod limits;
 mod plans;
 mod reach;
+mod real_agents;
+mod reports;
 mod repositories;
 mod run;
 mod ssh;
+mod steering;
 mod stopping;
 mod ws;
 

@@ -207,3 +207,12 @@ async fn a_paused_sandbox_waits_for_room_and_resumes_from_its_disk_if_it_must() 
     };
     assert_eq!(tokio::join!(sh(&sleeper, "cat kept"), make_room).0, "kept");
 }
+
+#[test]
+fn claude_code_is_installed_reports_early_and_is_followed_up() {
+    let Some(model) = sandfan_testkit::claude_wheel().map(|_| sandfan_testkit::ModelServer::start(1)) else { return };
+    let rig = rig!(E2b, |options| options.reach = vec![model.port]);
+    rig.plan("", &sandfan_testkit::reporting_task(model.port), &[]);
+    sandfan_testkit::check_report_and_follow_up(&rig.project, "user", |args| rig.run(args));
+    rig.assert_empty();
+}

@@ -217,7 +217,11 @@ async fn every_sprite_of_ours_is_listed_whatever_became_of_its_create_and_no_oth
         .json();
     let names: Vec<_> = listing["workspaces"].as_array().unwrap().iter().map(|row| &row["name"]).collect();
     assert_eq!(names, [&json!("mine"), &json!(null)]);
-    rig.run(&["ws", "destroy", "ws-half-made", "--provider", "sprites", "--force"]).exits(0);
+    // It cannot be told from one whose state was damaged, and that may hold work.
+    let destroy = ["ws", "destroy", "ws-half-made", "--provider", "sprites", "--force", "--discard"];
+    rig.run(&destroy[..6]).exits(1).says(["does not open", "--discard"]);
+    assert_eq!(rig.cloud.sandboxes().len(), 4);
+    rig.run(&destroy).exits(0);
     assert_eq!(rig.cloud.sandboxes().len(), 3);
 }
 

@@ -11,6 +11,7 @@ use serde::de::IgnoredAny;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
+use super::agents::AgentTable;
 use super::sources::NOWHERE;
 use super::values::{Names, Parsed};
 
@@ -27,15 +28,10 @@ pub(super) struct Document {
     #[serde(rename = "providers")]
     _providers: IgnoredAny,
     pub(super) max_parallel: Option<Parsed<usize>>,
+    pub(super) max_cost: Option<Parsed<f64>>,
     pub(super) defaults: TaskTable,
     pub(super) agents: BTreeMap<Spanned<String>, AgentTable>,
     pub(super) task: Vec<Spanned<TaskTable>>,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields, expecting = "a table with a `command`")]
-pub(super) struct AgentTable {
-    pub(super) command: Spanned<Vec<String>>,
 }
 
 macro_rules! task_table {
@@ -72,6 +68,12 @@ task_table! {
     prepare: String,
     verify: String,
     timeout: Parsed<Duration>,
+    idle_timeout: Parsed<Duration>,
+    model: String,
+    tools: Names,
+    max_turns: Parsed<usize>,
+    max_cost: Parsed<f64>,
+    install: bool,
     env: BTreeMap<String, Parsed<String>>,
     pass_env: Names,
     max_file_size: Parsed<u64>,

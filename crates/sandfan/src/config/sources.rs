@@ -34,6 +34,8 @@ const SYNONYMS: &[(&str, &str)] = &[
     ("test", "verify"),
     ("backend", "provider"),
     ("jobs", "task"),
+    ("allowed_tools", "tools"),
+    ("budget", "max_cost"),
 ];
 
 /// serde's words, and ours.

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 
+use sandfan_agents::Limits;
 use sandfan_core::text::one_line;
 use sandfan_core::{Context, Resources, Result};
 use sandfan_runner::Task;
@@ -15,11 +16,24 @@ fn value<T>(setting: Option<Spanned<T>>) -> Option<T> {
     setting.map(Spanned::into_inner)
 }
 
+fn limits(table: &TaskTable) -> Limits {
+    let mut limits = Limits::default();
+    // An empty name turns a default off.
+    limits.model = value(table.model.clone()).filter(|model| !model.is_empty());
+    limits.tools = value(table.tools.clone()).map(|names| names.0);
+    limits.max_turns = value(table.max_turns.clone()).map(|turns| turns.0.try_into().unwrap_or(u32::MAX));
+    limits.max_cost = value(table.max_cost.clone()).map(|dollars| dollars.0);
+    limits
+}
+
 impl Config {
     pub(super) fn task(&self, own: &Spanned<TaskTable>) -> Result<Task> {
-        let mut task = self.work(own)?;
-        let table = own.get_ref().clone().or(&self.defaults);
-        let provider = self.forced_provider.clone().or(value(table.provider.clone()));
+        let (mut task, has_agent) = self.work(own)?;
+        let table = self.forced.clone().or(own.get_ref()).or(&self.defaults);
+        // A command has no use for what is meant for every agent.
+        let for_agent = if has_agent { &table } else { own.get_ref() };
+        task = value(for_agent.agent_on.clone()).into_iter().fold(task.limits(limits(for_agent)), Task::agent_on);
+        let provider = value(table.provider.clone());
         if let Some((name, Err(error))) = table
             .provider
             .as_ref()
@@ -35,9 +49,10 @@ impl Config {
         task = value(table.prepare).into_iter().filter(|line| !line.is_empty()).fold(task, Task::prepare);
         task = value(table.verify).into_iter().filter(|line| !line.is_empty()).fold(task, Task::verify);
         task = value(table.timeout).into_iter().fold(task, |task, limit| task.timeout(limit.0));
+        task = value(table.idle_timeout).into_iter().fold(task, |task, limit| task.idle_timeout(limit.0));
+        task = value(table.install).into_iter().fold(task, Task::install);
         task = value(table.max_file_size).into_iter().fold(task, |task, size| task.max_file_size(size.0));
         task = value(table.artifacts).into_iter().flat_map(|globs| globs.0).fold(task, Task::artifact);
-        task = value(table.agent_on).into_iter().fold(task, Task::agent_on);
         let mut matrix: Vec<_> = value(table.matrix).into_iter().flatten().collect();
         // Ids follow the order in which the names were written.
         matrix.sort_by_key(|(name, _)| name.span().start);
@@ -56,8 +71,9 @@ impl Config {
         Ok(task.resources(resources))
     }
 
-    /// The task with only its id and its work. The defaults give the work only if the task names none.
-    fn work(&self, own: &Spanned<TaskTable>) -> Result<Task> {
+    /// The task with only its id and its work, and whether that is an agent's. The defaults give the
+    /// work only if the task names none.
+    fn work(&self, own: &Spanned<TaskTable>) -> Result<(Task, bool)> {
         let (table, span) = (own.get_ref(), own.span());
         let id =
             table.id.as_ref().ok_or_else(|| self.sources.error(span.clone(), "the task has no `id`: give it one"))?;
@@ -69,7 +85,7 @@ impl Config {
             (Some(line), None, None) => {
                 return match &table.agent {
                     Some(agent) => Err(fault(agent.span(), "`run` needs no agent: remove `agent`, or use `prompt`")),
-                    None => Ok(Task::shell(id.get_ref(), line.get_ref())),
+                    None => Ok((Task::shell(id.get_ref(), line.get_ref()), false)),
                 };
             }
             (None, Some(prompt), None) => prompt.get_ref().clone(),
@@ -92,7 +108,10 @@ impl Config {
             }
         };
         match table.agent.as_ref().or(self.defaults.agent.as_ref()) {
-            Some(agent) => Ok(Task::prompt(id.get_ref(), agent.get_ref(), prompt)),
+            Some(agent) => match self.agents.get(agent.get_ref()) {
+                Some(Err(error)) => Err(fault(agent.span(), &format!("its agent cannot be used: {error}"))),
+                _ => Ok((Task::prompt(id.get_ref(), agent.get_ref(), prompt), true)),
+            },
             None => Err(fault(span, "a prompt needs an agent: add `agent = \"claude\"` to it, or to [defaults]")),
         }
     }

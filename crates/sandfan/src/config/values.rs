@@ -89,7 +89,26 @@ impl FromText for u64 {
     }
 }
 
-/// How many run at once.
+/// US dollars.
+impl FromText for f64 {
+    const EXPECTED: &str = "a number of dollars above zero";
+
+    fn from_text(text: &str) -> Result<Self> {
+        let dollars = text
+            .trim()
+            .trim_start_matches('$')
+            .parse()
+            .ok()
+            .filter(|dollars: &f64| dollars.is_finite() && *dollars > 0.0);
+        dollars.ok_or_else(|| Error::invalid(format!("{} is not {}", one_line(text, 70), Self::EXPECTED)))
+    }
+
+    fn from_float(number: f64) -> Result<Self> {
+        Self::from_text(&number.to_string())
+    }
+}
+
+/// A count.
 impl FromText for usize {
     const EXPECTED: &str = "a whole number from 1 up";
 

@@ -1,0 +1,83 @@
+//! What differs from one agent program to the next. A built-in agent is one file that implements
+//! [`Adapter`], and a line in [`built_in`].
+
+use sandfan_core::{Command, Error, ErrorKind, Result};
+
+use crate::install::Package;
+use crate::parser::Parser;
+use crate::{Invocation, Request};
+
+pub(crate) fn built_in() -> [&'static dyn Adapter; 5] {
+    use crate::{claude, codex, grok, hermes, openclaw};
+    [&claude::Claude, &codex::Codex, &grok::Grok, &hermes::Hermes, &openclaw::OpenClaw]
+}
+
+pub(crate) struct Facts {
+    /// For a built-in agent, also its program.
+    pub(crate) kind: &'static str,
+    /// The variables of which it needs one, where it has no login.
+    pub(crate) credentials: &'static [&'static str],
+    /// The other variables that it gets, where they are set.
+    pub(crate) settings: &'static [&'static str],
+    /// How to get a credential.
+    pub(crate) login: &'static str,
+    /// What it may do where there is no sandbox.
+    pub(crate) permissions: &'static str,
+    pub(crate) package: Option<Package>,
+    /// The limits that hold, by their keys.
+    pub(crate) limits: &'static [&'static str],
+    /// Whether it has no turn limit of its own, so that its tool calls must be counted.
+    pub(crate) needs_counting: bool,
+}
+
+impl Facts {
+    pub(crate) const UNKNOWN: Self = Self {
+        kind: "command",
+        credentials: &[],
+        settings: &[],
+        login: "",
+        permissions: "can do whatever you can",
+        package: None,
+        limits: &[],
+        needs_counting: false,
+    };
+}
+
+/// The keys of an agent that works with any model service.
+pub(crate) const ANY_SERVICE: &[&str] = &["OPENROUTER_API_KEY", "ANTHROPIC_API_KEY", "OPENAI_API_KEY"];
+
+pub(crate) trait Adapter: Send + Sync {
+    fn facts(&self) -> Facts;
+
+    fn invocation(&self, request: &Request<'_>) -> Invocation;
+
+    /// The parser of its events, which with a request also talks to it. Without one, its output is plain text.
+    fn parser(&self, _request: Option<&Request<'_>>) -> Option<Box<dyn Parser>> {
+        None
+    }
+
+    /// Shell code that prints where the conversation `$0` is kept, or where it would be.
+    fn conversation_path(&self) -> Option<&'static str> {
+        None
+    }
+
+    /// Whether it can continue a conversation that it still has.
+    fn can_resume(&self) -> bool {
+        true
+    }
+}
+
+pub(crate) fn refuse<T>(message: String) -> Result<T> {
+    Err(Error::new(ErrorKind::Unsupported, message))
+}
+
+/// Adds `--name=value` if there is a value. In one word, a value cannot be taken for a flag.
+pub(crate) trait Flags {
+    fn flag(self, name: &str, value: Option<impl ToString>) -> Self;
+}
+
+impl Flags for Command {
+    fn flag(self, name: &str, value: Option<impl ToString>) -> Self {
+        self.args(value.map(|value| format!("--{name}={}", value.to_string())))
+    }
+}

@@ -1,0 +1,92 @@
+//! OpenClaw, through `agent exec`, which prints one object at its end.
+
+use sandfan_core::Command;
+use serde_json::Value;
+
+use crate::adapter::{ANY_SERVICE, Adapter, Facts, Flags};
+use crate::install::Package;
+use crate::parser::{Out, Parser, text};
+use crate::{AgentEvent, Invocation, Request, Verdict};
+
+pub(crate) struct OpenClaw;
+
+impl Adapter for OpenClaw {
+    fn facts(&self) -> Facts {
+        Facts {
+            kind: "openclaw",
+            credentials: ANY_SERVICE,
+            package: Some(Package::Node("openclaw")),
+            limits: &["model"],
+            ..Facts::UNKNOWN
+        }
+    }
+
+    fn invocation(&self, request: &Request<'_>) -> Invocation {
+        // Its own timeout would be ten minutes.
+        let command = Command::new("openclaw").args([
+            "agent",
+            "exec",
+            "--message-file",
+            "-",
+            "--json",
+            "--timeout",
+            "0",
+            "--cwd",
+        ]);
+        command.arg(request.root).flag("model", request.limits.model.as_ref()).input(request.message()).into()
+    }
+
+    fn parser(&self, _: Option<&Request<'_>>) -> Option<Box<dyn Parser>> {
+        Some(Box::new(OpenClaw))
+    }
+
+    fn can_resume(&self) -> bool {
+        false
+    }
+}
+
+impl Parser for OpenClaw {
+    fn parse(&mut self, event: &Value, out: &mut Out) {
+        let Some(is_ok) = event["ok"].as_bool() else { return };
+        out.session(&event["sessionId"]);
+        event["final"].as_str().into_iter().for_each(|text| out.emit(AgentEvent::Text { text: text.into() }));
+        out.usage(&event["usage"]["input"], &event["usage"]["output"]);
+        let verdict = match &event["error"] {
+            _ if is_ok && event["status"] != "error" && event["status"] != "timeout" => {
+                Verdict::success(out.last_message())
+            }
+            Value::Null => Verdict::failed(format!("it ended with the status {}", text(&event["status"]))),
+            error => Verdict::failed(text(error)),
+        };
+        out.result(Verdict { cost: event["costUsd"].as_f64(), ..verdict });
+    }
+
+    fn spans_lines(&self) -> bool {
+        true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::Failure;
+    use crate::parser::testing::read;
+
+    #[test]
+    fn its_object_is_found_among_other_lines_and_on_one_line_or_many() {
+        let many = [
+            "{ starting",
+            "{",
+            r#"  "ok": true, "status": "ok", "final": "All set.","#,
+            r#"  "usage": {"#,
+            r#""input": 5, "output": 1"#,
+            r#"  }, "costUsd": 0.25"#,
+            "}",
+        ];
+        let (shown, verdict) = read("openclaw", &many);
+        assert_eq!(shown, ["{ starting", "All set.", "5 tokens in, 1 out", "finished, for about $0.25"]);
+        assert_eq!((verdict.message.unwrap().as_str(), verdict.error), ("All set.", None));
+        let refused = r#"{"ok":false,"status":"error","error":{"message":"401 bad key","kind":"auth"}}"#;
+        assert_eq!(read("openclaw", &[refused]).1.failure, Some(Failure::Auth));
+        assert!(read("openclaw", &[r#"{"ok":false,"status":"timeout"}"#]).1.error.unwrap().contains("timeout"));
+    }
+}

@@ -1,0 +1,48 @@
+//! Agents that `.claude/agents/` defines.
+
+use sandfan_testkit::{Project, Ran};
+use serde_json::json;
+
+use crate::agents::{stand_in, with_own_programs};
+use crate::real_agents::{Lab, tasks};
+
+fn definition(name: &str, fields: &str) -> String {
+    format!("---\nname: {name}\ndescription: For tests\n{fields}\n---\nBe strict, {name}.\n")
+}
+
+#[test]
+fn the_real_claude_code_is_held_to_a_definition() {
+    let Some(lab) = Lab::new() else { return };
+    let define = |path: &str, name, fields| lab.project.write(path, definition(name, fields));
+    define("../home/.claude/agents/reader.md", "reader", "model: from-the-user");
+    define(".claude/agents/team/any-name.md", "reader", "tools: Read, Grep\nmodel: claude-sonnet-4-6");
+    define("../home/.claude/agents/looper.md", "looper", "maxTurns: 2");
+    define(".claude/agents/narrow.md", "narrow", "tools: Read, Bash(git log:*)");
+    let narrow = |id, line| format!("[[task]]\nid = '{id}'\nagent = 'narrow'\nprompt = 'perform <<{line}>>'\n");
+    let plan = tasks(&["reader", "looper"], "loop forever")
+        + &narrow("writes", "touch x")
+        + &narrow("reports", "sandfan-report done --summary Fine");
+    let ran = lab.plan(&plan, &[]).exits(1).says(["denied the use of Bash"]);
+    let read_only = "Nothing to do with Grep, Read as claude-sonnet-4-6.";
+    assert_eq!(ran.tasks("summary"), json!([read_only, null, "Performed.", "Fine"]));
+    assert_eq!(lab.project.branches(), ["agent/looper/looper"]);
+    assert_eq!(lab.project.sh("git show agent/looper/looper:loop.txt"), "0\n1");
+}
+
+#[test]
+fn a_definition_gives_its_prompt_and_is_refused_only_where_it_is_used() {
+    let project = Project::new();
+    project.write(".claude/agents/lens.md", definition("lens", "tools: Read\nskills: [one]"));
+    project.write(".claude/agents/hooked.md", definition("hooked", "hooks:\n  PreToolUse: []"));
+    project.write(".claude/agents/README.md", "These are our agents.");
+    let script = r#"for word; do case $word in --system-prompt-file=*) cp "${word#*=}" system ;; esac; done
+        head -n 1 >asked; echo '{"type":"result","subtype":"success"}'"#;
+    stand_in(&project, "claude", script);
+    let run = |args: &[&str]| Ran::from(&mut with_own_programs(&project, &[&["run", "t", "--agent"], args].concat()));
+    run(&["lens"]).exits(0).says(["not applied: skills"]);
+    assert_eq!(project.sh("git show agent/lens/t:system"), "Be strict, lens.");
+    assert!(project.sh("git show agent/lens/t:asked").contains("Your final message is your report"));
+    run(&["hooked"]).exits(2).says(["hooked.md: line 4", "`hooks`"]);
+    run(&["lens", "--tools", "Bash"]).exits(2).says(["does not allow `Bash`"]);
+    run(&["lense"]).exits(2).says(["did you mean `lens`?"]);
+}

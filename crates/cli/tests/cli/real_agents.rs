@@ -1,0 +1,138 @@
+//! The real Claude Code, Codex and Hermes, against a scripted model.
+
+use std::process::Command;
+
+use sandfan_testkit::{ModelServer, Project, Ran, agent_program, claude_environment, wait_until};
+use serde_json::json;
+
+use crate::Sandfan;
+use crate::agents::with_own_programs;
+
+const AGENTS: [&str; 3] = ["claude", "codex", "hermes"];
+
+/// A project whose user has the three agents, set to use the scripted model.
+pub(crate) struct Lab {
+    pub(crate) project: Project,
+    server: ModelServer,
+    key: &'static str,
+}
+
+impl Lab {
+    pub(crate) fn new() -> Option<Self> {
+        Self::with(1, "dummy-key")
+    }
+
+    fn with(at_once: usize, key: &'static str) -> Option<Self> {
+        let project = Project::new();
+        for name in AGENTS {
+            project.sh(&format!("mkdir -p ../bin; ln -s {:?} ../bin/", agent_program(name)?));
+        }
+        let server = ModelServer::start(at_once);
+        let url = format!("http://127.0.0.1:{}/v1", server.port);
+        let codex = format!(
+            "model = 'mock-model'\nmodel_provider = 'mock'\ncheck_for_update_on_startup = false\nanalytics.enabled = false
+            feedback.enabled = false\nfeatures = {{ plugins = false, apps = false }}\n[model_providers.mock]\nname = 'mock'
+            base_url = '{url}'\nenv_key = 'CODEX_API_KEY'\nwire_api = 'responses'\nstream_max_retries = 0\nrequest_max_retries = 0"
+        );
+        project.write("../home/.codex/config.toml", codex);
+        let hermes = format!(
+            "model: {{provider: custom, default: mock-model, base_url: '{url}', api_key: {key}, context_length: 128000}}\n\
+             security: {{tirith_enabled: false, allow_lazy_installs: false}}\nmodel_catalog: {{enabled: false}}\n"
+        );
+        project.write("../home/.hermes/config.yaml", hermes);
+        Some(Self { project, server, key })
+    }
+
+    fn cli(&self, args: &[&str]) -> Command {
+        let mut command = with_own_programs(&self.project, args);
+        command.envs(claude_environment(self.server.port)).env("CLAUDECODE", "1");
+        command.env("ANTHROPIC_API_KEY", self.key).env("CODEX_API_KEY", self.key);
+        command
+    }
+
+    pub(crate) fn run(&self, args: &[&str]) -> Ran {
+        Ran::from(&mut self.cli(args))
+    }
+
+    pub(crate) fn plan(&self, toml: &str, flags: &[&str]) -> Ran {
+        self.project.write("../plan.toml", toml);
+        self.run(&[&["run", "../plan.toml", "--json"], flags].concat())
+    }
+}
+
+/// A task for each of `agents`, named after it, which stands for `AGENT` in the prompt.
+pub(crate) fn tasks(agents: &[&str], prompt: &str) -> String {
+    let task =
+        |name| format!("[[task]]\nid = '{name}'\nagent = '{name}'\nprompt = {:?}\n", prompt.replace("AGENT", name));
+    agents.iter().copied().map(task).collect()
+}
+
+#[test]
+fn three_agents_run_side_by_side_and_each_is_followed_up_in_its_own_conversation() {
+    let Some(lab) = Lab::with(3, "dummy-key") else { return };
+    let prompt = format!("create AGENT.txt\n{}", "and then some more words ".repeat(6000));
+    let ran = lab.plan(&tasks(&AGENTS, &prompt), &[]).exits(0);
+    assert_eq!(ran.tasks("result"), json!(AGENTS.map(|name| format!("Created {name}.txt."))));
+    assert!(ran.tasks("cost")[0].as_f64() > Some(0.0) && ran.tasks("cost")[1].is_null());
+    for (index, name) in AGENTS.into_iter().enumerate() {
+        let branch = format!("agent/{name}/{name}");
+        assert_eq!(lab.project.changed(&branch), [format!("{name}.txt")]);
+        let events = lab.run(&["logs", name, "--json"]).stdout();
+        for kind in ["text", "tool_call", "tool_result", "usage", "result"] {
+            assert!(
+                events.contains(&format!(r#""stream":"stdout","type":"{kind}""#)),
+                "{name} has no {kind}: {events}"
+            );
+        }
+        let ran = lab.run(&["send", name, "create more.txt", "--json"]).exits(0);
+        assert_eq!(ran.tasks("result")[index], format!("Created more.txt. I remember {name}.txt."));
+        assert_eq!(
+            lab.project.sh(&format!("git log --format= --name-only main..{branch}")),
+            format!("more.txt\n{name}.txt")
+        );
+    }
+    assert!(lab.run(&["logs", "claude"]).stdout().contains("> Bash git add -A"));
+    assert_eq!(lab.project.branches().len(), 3);
+    lab.project.assert_tidy();
+}
+
+#[test]
+fn a_401_fails_each_agent_with_that_reason_and_its_other_tasks_do_not_start() {
+    let Some(lab) = Lab::with(1, "wrong-key") else { return };
+    let later = "[[task]]\nid = 'later'\nagent = 'claude'\nprompt = 'p'\n[[task]]\nid = 'shell'\nrun = 'true'";
+    let ran = lab.plan(&(tasks(&AGENTS, "create one.txt") + later), &["-j", "1"]).exits(1);
+    assert_eq!(ran.tasks("status"), json!(["failed", "failed", "failed", "skipped", "succeeded"]));
+    assert!((0..3).all(|index| ran.tasks("error")[index].as_str().unwrap().contains("401")), "{}", ran.stdout());
+    assert_eq!(ran.tasks("error_kind"), json!(["auth", "auth", "auth", null, null]));
+    lab.project.assert_tidy();
+}
+
+#[test]
+fn each_agent_can_report_and_hears_a_message_sent_while_it_works() {
+    let Some(lab) = Lab::new() else { return };
+    let line = "sandfan-report report --title AGENT --body b; until [ -e \"$TOP/go\" ]; do sleep 0.1; done";
+    lab.plan(&tasks(&AGENTS, &format!("perform <<{line}>>")), &["--detach"]).exits(0);
+    let reports = || lab.run(&["reports", "--json"]).json()["reports"].as_array().unwrap().len();
+    wait_until("all have reported", || reports() == 3);
+    for name in AGENTS {
+        lab.run(&["send", name, "create heard.txt"]).exits(0);
+    }
+    lab.project.write("../go", "");
+    assert_eq!(lab.run(&["wait", "--json"]).exits(0).tasks("result"), json!(["Created heard.txt."; 3].to_vec()));
+    // Claude Code listens, so it needs no second process.
+    let starts =
+        |name| lab.project.sh(&format!(r#"grep -c '"task":"{name}","phase":"run"' .git/sandfan/runs/*/journal.jsonl"#));
+    assert_eq!(AGENTS.map(starts), ["1", "2", "2"]);
+    assert_eq!(AGENTS.map(|name| lab.project.changed(&format!("agent/{name}/{name}"))), [["heard.txt"]; 3]);
+}
+
+#[test]
+fn any_program_that_speaks_acp_is_an_agent() {
+    let Some(lab) = Lab::new() else { return };
+    let table = "[agents.mine]\ncommand = ['hermes', 'acp']\nprotocol = 'acp'\n";
+    let ran = lab.plan(&(tasks(&["mine"], "create one.txt") + table), &[]).exits(0);
+    assert_eq!(
+        (ran.tasks("result"), lab.project.changed("agent/mine/mine")),
+        (json!(["Created one.txt."]), vec!["one.txt".into()])
+    );
+}

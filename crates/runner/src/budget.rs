@@ -1,0 +1,98 @@
+//! A run's `max_cost`. An agent says what it has cost only when it ends, so each is given a share
+//! of the money as its own limit, and what it leaves goes back.
+
+use tokio::sync::watch;
+
+/// Less than this is not worth starting an agent for.
+const CRUMB: f64 = 1e-6;
+
+#[derive(Clone, Copy)]
+struct Books {
+    /// Neither spent nor in a share.
+    free: f64,
+    shares: usize,
+    /// The agents' tasks that are yet to end.
+    tasks: usize,
+}
+
+pub(crate) struct Budget {
+    pub(crate) total: f64,
+    parallel: usize,
+    books: watch::Sender<Books>,
+}
+
+/// Counts as spent in full, unless it is settled.
+pub(crate) struct Share<'a> {
+    budget: &'a Budget,
+    pub(crate) dollars: f64,
+}
+
+impl Budget {
+    pub(crate) fn new(total: f64, spent: f64, parallel: usize) -> Self {
+        Self { total, parallel, books: watch::Sender::new(Books { free: total - spent, shares: 0, tasks: 0 }) }
+    }
+
+    /// Counts a task in or out.
+    pub(crate) fn expect(&self, tasks: isize) {
+        self.books.send_modify(|books| books.tasks = books.tasks.saturating_add_signed(tasks));
+    }
+
+    pub(crate) fn is_spent(&self) -> bool {
+        let books = *self.books.borrow();
+        books.free < CRUMB && books.shares == 0
+    }
+
+    /// A share of at most `wanted`. If others hold all that is left, it waits for them.
+    pub(crate) async fn share(&self, wanted: f64) -> Option<Share<'_>> {
+        let mut changes = self.books.subscribe();
+        loop {
+            let mut dollars = 0.0;
+            let is_granted = self.books.send_if_modified(|books| {
+                let rivals = books.tasks.min(self.parallel).saturating_sub(books.shares).max(1);
+                dollars = wanted.min(books.free / rivals as f64);
+                (books.free >= CRUMB)
+                    .then(|| (books.free, books.shares) = (books.free - dollars, books.shares + 1))
+                    .is_some()
+            });
+            if is_granted {
+                return Some(Share { budget: self, dollars });
+            } else if self.is_spent() {
+                return None;
+            }
+            changes.changed().await.ok()?;
+        }
+    }
+}
+
+impl Share<'_> {
+    pub(crate) fn settle(self, cost: f64) {
+        self.budget.books.send_modify(|books| books.free += self.dollars - cost);
+    }
+}
+
+impl Drop for Share<'_> {
+    fn drop(&mut self) {
+        self.budget.books.send_modify(|books| books.shares -= 1);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+
+    use super::*;
+
+    #[test]
+    fn shares_never_add_up_to_more_than_the_budget() {
+        let budget = Budget::new(10.0, 1.0, 3);
+        budget.expect(5);
+        let take = |wanted| budget.share(wanted).now_or_never();
+        let [one, two, three] = [1.0, 99.0, 99.0].map(|wanted| take(wanted).unwrap().unwrap());
+        assert_eq!([one.dollars, two.dollars, three.dollars], [1.0, 4.0, 4.0]);
+        assert!(take(1.0).is_none(), "it waits while others may give some back");
+        two.settle(3.0);
+        assert_eq!(take(99.0).unwrap().unwrap().dollars, 1.0);
+        drop((one, three));
+        assert!(budget.is_spent() && take(1.0).unwrap().is_none());
+    }
+}

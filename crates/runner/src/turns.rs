@@ -1,0 +1,228 @@
+//! An agent's conversation. It takes another process for each message that the agent could not
+//! hear while at work, after a rate limit, and for each further share of a run's budget.
+
+use std::fs::File;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use sandfan_agents::{Agent, Failure, Limits, Place, Request};
+use sandfan_core::text::shorten;
+use sandfan_core::{Capability, ErrorKind, Payload, Provider, Result, Workspace};
+use tokio::time::Instant;
+
+use crate::attempt::{Attempt, Places};
+use crate::event::now;
+use crate::step::{Ended, Step, Stopped};
+use crate::{Event, Outcome, Phase, TaskStatus};
+
+/// The first wait for a rate limit that names no end, and the longest.
+const BACKOFF: (Duration, Duration) = (Duration::from_secs(5), Duration::from_secs(5 * 60));
+/// A subscription's longest limit is a week.
+const MAX_WAIT: Duration = Duration::from_secs(8 * 24 * 3600);
+/// How many times in a row it may be limited before it has done anything.
+const MAX_WAITS: u32 = 30;
+const MAX_CONVERSATION: usize = 256 * 1024 * 1024;
+const MAX_RECALLED: usize = 16 * 1024;
+
+struct Talk<'a> {
+    agent: &'a Agent,
+    /// What to say next.
+    message: String,
+    /// Whether the agent had begun on that message when it was stopped.
+    is_interrupted: bool,
+    /// What was said before, for an agent that has lost the conversation.
+    recap: String,
+    session: Option<String>,
+    /// The known costs so far, and whether there are others.
+    spent: f64,
+    has_unknown_cost: bool,
+    worked: Duration,
+    tool_calls: u32,
+    waits: u32,
+}
+
+impl Talk<'_> {
+    fn recall(&mut self, label: &str, text: &str) {
+        self.recap += &format!("{label}{}\n\n", shorten(text, MAX_RECALLED));
+    }
+
+    fn answered(&mut self, answer: Option<&str>, next: String) {
+        self.recall("You answered:\n", answer.unwrap_or("(nothing)"));
+        self.recap += "Your work so far is in the work tree. The next message was:\n";
+        (self.message, self.is_interrupted, self.tool_calls) = (next, false, 0);
+    }
+}
+
+impl Attempt {
+    /// Gives the agent its prompt, or in a follow-up the new messages, and any that come meanwhile.
+    pub(crate) async fn converse(&self, places: Places<'_>, agent: &Agent, prompt: &str) -> Outcome {
+        let (earlier, news) = (&self.earlier, self.desk.take_while(|_| true));
+        let briefing = self.briefing(places, agent);
+        let mut talk = Talk {
+            agent,
+            message: [&[prompt.to_owned()][..], &news].concat().join("\n\n") + &briefing,
+            is_interrupted: false,
+            recap: String::new(),
+            session: None,
+            spent: earlier.cost.unwrap_or_default(),
+            has_unknown_cost: earlier.cost.is_none() && earlier.session.is_some(),
+            worked: Duration::ZERO,
+            tool_calls: 0,
+            waits: 0,
+        };
+        if earlier.base.is_some() {
+            talk.recap = format!("Your task was:\n{prompt}\n\n");
+            let messages = self.shared.recorder.task(&self.task.id).messages;
+            messages[..messages.len().saturating_sub(news.len())]
+                .iter()
+                .for_each(|text| talk.recall("You were told:\n", text));
+            talk.answered(earlier.result.as_deref(), news.join("\n\n") + &briefing);
+            talk.session = self.restore_conversation(places, agent).await;
+        }
+        let mut outcome = loop {
+            match self.turn(places, &mut talk).await {
+                Ok(None) => {}
+                Ok(Some(outcome)) => break outcome,
+                Err(error) => break self.failure_to_start(places, &error),
+            }
+        };
+        outcome.cost = (!talk.has_unknown_cost && talk.session.is_some()).then_some(talk.spent);
+        Outcome { session: talk.session, ..outcome }
+    }
+
+    /// Runs the agent's program once. Returns the outcome, unless it is to be run again.
+    async fn turn(&self, places: Places<'_>, talk: &mut Talk<'_>) -> Result<Option<Outcome>> {
+        let mut limits = talk.agent.limits(&self.task.limits);
+        limits.max_turns = limits.max_turns.map(|turns| turns.saturating_sub(talk.tool_calls).max(1));
+        limits.max_cost = limits.max_cost.map(|dollars| dollars - talk.spent);
+        let over = |whose, dollars: f64| {
+            Outcome::new(TaskStatus::Failed, format!("{whose} reached its `max_cost` of ${dollars}"))
+        };
+        if let Some(dollars) = self.task.limits.max_cost.filter(|&dollars| talk.spent >= dollars) {
+            return Ok(Some(over("it", dollars)));
+        } else if self.task.timeout.is_some_and(|limit| talk.worked >= limit) {
+            return Ok(Some(self.cut_short(Phase::Run, Stopped::Overdue)));
+        }
+        let mut share = None;
+        if let Some(budget) = &self.shared.budget {
+            share = self.cancel.unless(async { Ok(budget.share(limits.max_cost.unwrap_or(f64::MAX)).await) }).await?;
+            let Some(share) = &share else { return Ok(Some(over("the run", budget.total))) };
+            limits.max_cost = Some(share.dollars);
+        }
+
+        let (step, started) = (self.prepare_turn(places, talk, limits).await?, Instant::now());
+        let Ended { mut outcome, failure, tool_calls, heard } = self.step(places.agent, step).await?;
+        talk.worked += started.elapsed();
+        talk.tool_calls += tool_calls;
+        // A request that was refused costs nothing.
+        let cost = outcome.cost.or(failure.filter(|_| tool_calls == 0 && talk.agent.reports_cost()).map(|_| 0.0));
+        (talk.spent, talk.has_unknown_cost) =
+            (talk.spent + cost.unwrap_or(0.0), talk.has_unknown_cost || cost.is_none());
+        share.zip(cost).into_iter().for_each(|(share, cost)| share.settle(cost));
+        heard.iter().for_each(|message| talk.message += &format!("\n\n{message}"));
+        if tool_calls > 0 || !matches!(failure, Some(Failure::RateLimited { .. })) {
+            (talk.session, talk.is_interrupted, talk.waits) = (outcome.session.take().or(talk.session.take()), true, 0);
+        }
+
+        match failure {
+            Some(Failure::RateLimited { seconds, until, .. }) if talk.waits < MAX_WAITS => {
+                talk.waits += 1;
+                return Ok(self.wait_out(seconds, until, talk.waits).await);
+            }
+            // The next turn finds out whose money has run out, if anyone's has.
+            Some(Failure::OverBudget) if cost > Some(0.0) => return Ok(None),
+            Some(Failure::Auth) => {
+                self.shared.refuse(talk.agent, &self.task.id);
+                outcome.error_kind = Some(ErrorKind::Auth);
+            }
+            _ => {}
+        }
+        let news = self.desk.take_while(|_| outcome.succeeded());
+        if news.is_empty() {
+            return Ok(Some(outcome));
+        }
+        let asked = std::mem::take(&mut talk.message);
+        talk.recap += &format!("{}{asked}\n\n", if talk.recap.is_empty() { "Your task was:\n" } else { "" });
+        talk.answered(outcome.result.as_deref(), news.join("\n\n"));
+        Ok(None)
+    }
+
+    async fn prepare_turn(&self, places: Places<'_>, talk: &Talk<'_>, limits: Limits) -> Result<Step> {
+        let (agent, files) = (talk.agent, places.agent.files());
+        let note = "\n\n(You had begun on this when you were interrupted. Carry on from where you were.)";
+        let message = format!("{}{}", talk.message, if talk.is_interrupted { note } else { "" });
+        let place = match places.are_two() {
+            true => Place::PairedFolder,
+            false if self.is_isolated(places) => Place::Sandbox,
+            false => Place::Folder,
+        };
+        let max_tool_calls = agent.max_tool_calls(&limits);
+        let request = Request::new(&message, files.root(), files.scratch()).place(place).limits(limits);
+        let request = request.resume(talk.session.as_deref(), &talk.recap);
+        let helpers = crate::reports::names(places.agent).into_iter().filter(|_| agent.has_shell(&self.task.limits));
+        let request = helpers.fold(request, Request::helper);
+        let invocation = agent.invocation(&request)?;
+        for (path, content) in invocation.files {
+            files.write(path, content).await?;
+        }
+        let command = self.env.add_agents(self.for_work(places, invocation.command));
+        let command =
+            self.task.timeout.into_iter().fold(command, |command, limit| command.timeout(limit - talk.worked));
+        Ok(Step { phase: Phase::Run, command, transcript: agent.transcript(&request), max_tool_calls })
+    }
+
+    /// Returns an outcome if the task is stopped meanwhile.
+    async fn wait_out(&self, seconds: Option<u64>, until: Option<u64>, waits: u32) -> Option<Outcome> {
+        let named =
+            until.and_then(|until| until.checked_sub(now() as u64 / 1000)).max(seconds).filter(|&left| left > 0);
+        let backoff = BACKOFF.0.saturating_mul(1 << (waits - 1).min(10)).min(BACKOFF.1);
+        let wait = named.map_or(backoff, Duration::from_secs).min(MAX_WAIT);
+        let until = now() + wait.as_millis() as i64;
+        self.shared.recorder.record(Event::Waiting { task: self.task.id.clone(), until });
+        tokio::select! {
+            () = tokio::time::sleep(wait) => None,
+            () = self.cancel.cancelled() => Some(self.cut_short(Phase::Run, Stopped::Cancelled)),
+            () = self.expiring.cancelled() => Some(self.cut_short(Phase::Run, Stopped::Expiring)),
+        }
+    }
+
+    pub(crate) fn is_isolated(&self, places: Places<'_>) -> bool {
+        !places.are_two() && self.pool.provider.capabilities().has(Capability::Isolation)
+    }
+
+    fn conversation_file(&self) -> PathBuf {
+        self.shared.stored.attempt(&self.task.id).join("conversation.jsonl")
+    }
+
+    pub(crate) async fn keep_conversation(&self, places: Places<'_>, session: Option<&str>) -> Result<()> {
+        let agent = self.shared.runner.agent_of(&self.task);
+        let Some(print) = agent.zip(session).and_then(|(agent, session)| agent.print_conversation(session)) else {
+            return Ok(());
+        };
+        let output = places.agent.exec(&self.env.add_own(print).output_limit(MAX_CONVERSATION)).await?;
+        if output.status.success() && !output.truncated() {
+            let masked = self.env.masker.text(&output.stdout_text());
+            crate::save::store(&self.conversation_file(), &masked.into()).await?;
+        }
+        Ok(())
+    }
+
+    /// The conversation that a follow-up can continue in its new workspace.
+    async fn restore_conversation(&self, places: Places<'_>, agent: &Agent) -> Option<String> {
+        let session = self.earlier.session.clone()?;
+        let is_there = match agent.restore_conversation(&session) {
+            Some(restore) => {
+                let restored = async {
+                    let content = Payload::from_file(File::open(self.conversation_file()).ok()?).ok()?;
+                    places.agent.exec(&self.env.add_own(restore).input(content.bytes().await.ok()?)).await.ok()
+                };
+                restored.await.is_some_and(|output| output.status.success())
+            }
+            None => agent.checks_its_sessions() || !self.is_isolated(places),
+        };
+        if !is_there {
+            self.notice("the agent's conversation could not be carried over, so it is told what was said");
+        }
+        is_there.then_some(session)
+    }
+}

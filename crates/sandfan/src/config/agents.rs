@@ -1,0 +1,128 @@
+//! Agents from `[agents.NAME]` tables, and from Claude Code's definition files.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use sandfan_agents::Agent;
+use sandfan_core::{Command, Context, Error, Labels, Result};
+use serde::Deserialize;
+use toml::Spanned;
+
+use super::sources::{Sources, read_text};
+use super::values::{Names, Parsed};
+
+/// Links can make a folder hold itself.
+const MAX_DEPTH: usize = 6;
+
+/// A definition that cannot be applied is an error only if it is used.
+pub(super) type Agents = BTreeMap<String, Result<Agent>>;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table of an agent's settings")]
+pub(super) struct AgentTable {
+    command: Option<Spanned<Vec<String>>>,
+    protocol: Option<Spanned<Protocol>>,
+    /// A boolean, or a shell line.
+    install: Option<Parsed<String>>,
+    credentials: Option<Spanned<Names>>,
+    briefing: Option<bool>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Protocol {
+    Text,
+    Acp,
+}
+
+impl AgentTable {
+    fn program(&self, sources: &Sources) -> Result<Option<Agent>> {
+        let Some(command) = &self.command else {
+            return match &self.protocol {
+                Some(protocol) => Err(sources.error(protocol.span(), "`protocol` needs a `command`")),
+                None => Ok(None),
+            };
+        };
+        let built = match self.protocol.as_ref().map(Spanned::get_ref) {
+            Some(Protocol::Acp) => Agent::acp(command.get_ref()),
+            Some(Protocol::Text) | None => Agent::command(command.get_ref()),
+        };
+        built.map(Some).map_err(|error| sources.error(command.span(), error.message()))
+    }
+
+    fn adjust(&self, agent: Agent) -> Agent {
+        let agent = match self.install.as_ref().map(|line| line.0.as_str()) {
+            None | Some("true") => agent,
+            Some("false" | "") => agent.never_install(),
+            Some(line) => agent.install_with(line),
+        };
+        let agent = self.credentials.iter().flat_map(|names| &names.get_ref().0).fold(agent, Agent::credential);
+        if self.briefing == Some(false) { agent.without_briefing() } else { agent }
+    }
+}
+
+/// A table with a `command` makes an agent, and one without adjusts a built-in or defined one.
+pub(super) fn build(
+    tables: BTreeMap<Spanned<String>, AgentTable>,
+    defined: Agents,
+    sources: &Sources,
+) -> Result<Agents> {
+    // A defined agent is Claude Code, so it follows that program's settings.
+    let for_claude = tables.get("claude").filter(|table| table.command.is_none());
+    let follow = |agent| for_claude.into_iter().fold(agent, |agent, table| table.adjust(agent));
+    let mut agents: Agents = defined.into_iter().map(|(name, agent)| (name, agent.map(follow))).collect();
+    agents.extend(Agent::built_in().map(|agent| (agent.kind().to_owned(), Ok(agent))));
+    for (name, table) in tables {
+        let fault = |message| sources.error(name.span(), message);
+        if !Labels::is_valid(name.get_ref()) || name.get_ref() == "shell" {
+            return Err(fault(format!("this is not a safe name for an agent: {}, and not `shell`", Labels::RULE)));
+        }
+        if let Some(names) = &table.credentials {
+            let checked = names.get_ref().0.iter().try_for_each(|name| Command::validate_env_name(name));
+            checked.map_err(|error| sources.error(names.span(), error.message()))?;
+        }
+        let agent = table.program(sources)?.map(Ok).or_else(|| agents.remove(name.get_ref()));
+        let agent = agent
+            .ok_or_else(|| fault("missing key `command`, since no agent of this name is built in or defined".into()))?;
+        agents.insert(name.into_inner(), agent.map(|agent| table.adjust(agent)));
+    }
+    Ok(agents)
+}
+
+/// The agents that the `.md` files under `folder` define.
+pub(super) fn defined_in(folder: &Path) -> Agents {
+    let (mut agents, mut homes) = (Agents::new(), BTreeMap::new());
+    for path in markdown_files(folder, MAX_DEPTH) {
+        let file = path.display().to_string();
+        let text = File::open(&path).context(|| format!("cannot read {file}")).and_then(|open| read_text(&file, open));
+        // A file that cannot be read must not give way to another agent of the name that it probably has.
+        let unread = |error| Some((path.file_stem()?.to_str()?.to_owned(), Err(error)));
+        let Some((name, mut agent)) =
+            text.as_deref().map_or_else(|error| unread(error.clone()), Agent::from_definition)
+        else {
+            continue;
+        };
+        if let Some((other, _)) =
+            homes.insert(name.clone(), (file.clone(), text.clone().ok())).filter(|(_, other)| *other != text.ok())
+        {
+            agent = Err(Error::invalid(format!("{other} defines it too: rename one")));
+        }
+        let placed = |error: Error| Error::new(error.kind(), format!("{file}: {}", error.message()));
+        if !agents.get(&name).is_some_and(Result::is_err) && name != "shell" {
+            agents.insert(name, agent.map_err(placed));
+        }
+    }
+    agents
+}
+
+fn markdown_files(folder: &Path, depth: usize) -> Vec<PathBuf> {
+    let mut paths: Vec<_> =
+        std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
+    paths.sort();
+    let files = |path: PathBuf| match path.is_dir() && depth > 0 {
+        true => markdown_files(&path, depth - 1),
+        false => Vec::from_iter((path.is_file() && path.extension().is_some_and(|kind| kind == "md")).then_some(path)),
+    };
+    paths.into_iter().flat_map(files).collect()
+}
