@@ -14,11 +14,10 @@ use sandfan_core::{
 use crate::environment::Environment;
 use crate::pairing::helper;
 use crate::plan::Work;
-use crate::reports::{self, Relay};
 use crate::runner::Pool;
 use crate::schedule::{Desk, Shared};
 use crate::step::Step;
-use crate::{AgentOn, Event, Outcome, Phase, Saved, Task, TaskState, TaskStatus, WorkspaceRecord, inputs};
+use crate::{AgentOn, Event, Outcome, Phase, Saved, Task, TaskState, TaskStatus, WorkspaceRecord, inputs, reports};
 
 pub(crate) struct Attempt {
     pub(crate) shared: Arc<Shared>,
@@ -224,19 +223,13 @@ impl Attempt {
     }
 
     async fn work_and_report(&self, agent: &AnyWorkspace, commands: &AnyWorkspace, sites: &mut [Site]) -> Outcome {
-        let set_up =
-            async { tokio::try_join!(Relay::open(self, agent), self.provide_review(agent, &sites[0].record.base)) };
-        let (mut relay, fork) = match self.cancel.unless(set_up).await {
+        let review = self.provide_review(agent, &sites[0].record.base);
+        let (path, fork) = match self.cancel.unless(async { tokio::try_join!(reports::set_up(agent), review) }).await {
             Ok(both) => both,
             Err(error) => return self.failure(&error),
         };
-        let path = self.env.get("PATH").unwrap_or(&relay.path).clone();
-        let outcome = tokio::select! {
-            outcome = self.work(Places { agent, commands, path: &path, fork: fork.as_ref() }, sites) => outcome,
-            never = relay.listen() => match never {},
-        };
-        relay.finish().await;
-        outcome
+        let places = Places { agent, commands, path: self.env.get("PATH").unwrap_or(&path), fork: fork.as_ref() };
+        self.with_reports(agent, self.work(places, sites)).await
     }
 
     async fn work(&self, places: Places<'_>, sites: &mut [Site]) -> Outcome {
@@ -304,7 +297,7 @@ impl Attempt {
         }
         let agent = self.shared.runner.agent_of(&self.task).filter(|_| self.task.install && self.is_isolated(places));
         let Some(installer) = agent.and_then(|agent| agent.installer()) else { return Ok(None) };
-        let installer = self.for_work(places, installer).env("SANDFAN_PREFIX", reports::prefix(places.agent));
+        let installer = self.for_work(places, installer);
         Ok(Some(self.command(places.agent, Phase::Install, installer).await).filter(|outcome| !outcome.succeeded()))
     }
 
@@ -321,7 +314,8 @@ impl Attempt {
     pub(crate) fn for_work(&self, places: Places<'_>, command: Command) -> Command {
         let workspace = places.agent;
         let path = [reports::prefix(workspace).join("bin").as_os_str(), places.path].join(OsStr::new(":"));
-        let command = self.equip(workspace, command).env("PATH", path);
+        let command =
+            self.equip(workspace, command).env("PATH", path).env("SANDFAN_PREFIX", reports::prefix(workspace));
         let command = match &self.shared.against {
             Some(against) => command
                 .env("SANDFAN_AGAINST", against.as_str())

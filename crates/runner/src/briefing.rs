@@ -1,12 +1,10 @@
 //! What an agent is told after its prompt.
 
-use std::path::Path;
-
 use sandfan_agents::Agent;
 use sandfan_core::text::shorten;
 
 use crate::attempt::{Attempt, Places};
-use crate::{Task, inputs, reports};
+use crate::{Task, inputs};
 
 /// How many characters the summaries of earlier tasks may take, in all.
 const MAX_SUMMARIES: usize = 24 * 1024;
@@ -17,21 +15,13 @@ pub(crate) fn most(task: &Task) -> usize {
     3 * 1024 + task.dependencies().next().map_or(0, |_| MAX_SUMMARIES)
 }
 
-pub(crate) fn shell_word(path: &Path) -> String {
-    let text = path.to_string_lossy();
-    match text.chars().all(|char| char.is_ascii_alphanumeric() || "/._-".contains(char)) {
-        true => text.into(),
-        false => String::from_utf8_lossy(&sandfan_git::quote(text.as_bytes())).into(),
-    }
-}
-
 impl Attempt {
     pub(crate) fn briefing(&self, places: Places<'_>, agent: &Agent) -> String {
         let parts = [
             self.about_earlier_tasks(places),
             places.fork.map(|fork| self.about_review(places, fork.as_str())),
             places.are_two().then(|| self.about_remote(places.agent)),
-            Some(self.about_reports(places, agent)),
+            Some(self.about_reports(agent)),
         ];
         parts.into_iter().flatten().filter(|_| agent.is_briefed()).flat_map(|part| ["\n\n".into(), part]).collect()
     }
@@ -67,7 +57,7 @@ impl Attempt {
         )
     }
 
-    fn about_reports(&self, places: Places<'_>, agent: &Agent) -> String {
+    fn about_reports(&self, agent: &Agent) -> String {
         if !agent.has_shell(&self.task.limits) {
             return format!("Nobody can answer questions while you work. Your final message is your report. {CANDOUR}");
         }
@@ -76,8 +66,7 @@ impl Attempt {
              one for each thing worth knowing early, and call `done` once before you finish:\n\n    \
              sandfan-report report --title TITLE --body TEXT [--data JSON]\n    \
              sandfan-report done --summary TEXT [--findings TEXT...]\n\n\
-             If that program is not on your PATH, it is {}. {CANDOUR}",
-            shell_word(&reports::program(places.agent))
+             If that program is not on your PATH, it is in $SANDFAN_PREFIX/bin. {CANDOUR}"
         )
     }
 }

@@ -11,7 +11,6 @@ use sandfan_git::{Synced, quote};
 use serde::{Deserialize, Serialize};
 
 use crate::attempt::Attempt;
-use crate::briefing::shell_word;
 use crate::{WorkspaceRecord, Workspaces};
 
 /// Where a task's agent runs.
@@ -111,7 +110,7 @@ impl Attempt {
 
     /// What a host agent is told after its prompt.
     pub(crate) fn about_remote(&self, host: &AnyWorkspace) -> String {
-        let program = shell_word(&helper(host));
+        let program = String::from_utf8_lossy(&quote(helper(host).as_os_str().as_encoded_bytes())).into_owned();
         let gpu = if self.task.resources.gpu.is_some() { " with a GPU" } else { "" };
         format!(
             "You are working in a checkout on the user's own machine. This task also has a remote workspace{gpu}, \

@@ -1,179 +1,126 @@
 //! Brings what a task passes to `sandfan-report` to the host, as it comes.
 //!
-//! Reports are numbered files in the workspace, so a relay that is cut off costs none of them. The
-//! relay is not a job, since it must not keep a workspace busy after its runner has gone.
+//! Reports are numbered files in the workspace, so a connection that is cut costs none of them. A
+//! command waits for the next one. A stream would take a connection of its own on some backends,
+//! and a job would keep a workspace busy after its runner has gone.
 
-use std::convert::Infallible;
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
+use std::pin::pin;
 use std::time::Duration;
 
-use futures::TryStreamExt;
-use sandfan_agents::Lines;
+use futures::FutureExt;
 use sandfan_core::text::one_line;
-use sandfan_core::{
-    AnyWorkspace, Chunk, Command, Error, ProcessHandle, ProcessInput, ProcessOutput, Result, Workspace,
-};
+use sandfan_core::{AnyWorkspace, Command, Error, Output, Result, Workspace};
 use serde_json::Value;
 
 use crate::attempt::Attempt;
-use crate::briefing::shell_word;
 use crate::event::now;
 use crate::{Event, Report};
 
-const MAX_LINE: usize = 600 * 1024;
+pub(crate) const PROGRAM: &str = "sandfan-report";
+/// A file that [`set_up`] writes. Bash expands this value, so the path itself must not be in it.
+pub(crate) const BASH_ENV: &str = "$SANDFAN_PREFIX/bash-env";
+
 /// How many bytes of one task's reports are kept, counting each as no less than `MIN_SIZE`.
 const MAX_TOTAL: usize = 32 * 1024 * 1024;
 const MIN_SIZE: usize = 256;
-const RECONNECT: Duration = Duration::from_secs(2);
+/// How long one command waits, and so how long it outlives a runner that is killed.
+const WAIT: Duration = Duration::from_secs(5 * 60);
+/// The first pause after a failure, and the longest.
+const PAUSE: (Duration, Duration) = (Duration::from_millis(50), Duration::from_secs(3));
+const TRIES: u32 = 8;
+/// How long the last reports are waited for.
 const PATIENCE: Duration = Duration::from_secs(30);
+const END: &str = r#"cd "$0" && : >end && for bell in bell.*; do [ ! -p "$bell" ] || echo 1<>"$bell"; done"#;
 
 /// Where our own programs go, and an agent that we install.
 pub(crate) fn prefix(workspace: &AnyWorkspace) -> PathBuf {
     workspace.files().scratch().join("tools")
 }
 
-pub(crate) fn program(workspace: &AnyWorkspace) -> PathBuf {
-    prefix(workspace).join("bin/sandfan-report")
+/// Installs `sandfan-report`, and returns the workspace's own `PATH`.
+pub(crate) async fn set_up(workspace: &AnyWorkspace) -> Result<OsString> {
+    let command = Command::shell(include_str!("sh/set_up_reports.sh")).arg(prefix(workspace));
+    let output = persist(workspace, &command.arg(include_str!("sh/report.sh")), TRIES).await?;
+    Ok(OsString::from_vec(output.stdout.to_vec()))
 }
 
-/// The ways in which an agent is told to call it.
-pub(crate) fn names(workspace: &AnyWorkspace) -> [String; 2] {
-    ["sandfan-report".into(), shell_word(&program(workspace))]
-}
-
-struct Link {
-    input: Option<ProcessInput>,
-    output: ProcessOutput,
-    handle: ProcessHandle,
-    lines: Lines,
-    is_greeted: bool,
-    complaint: String,
-}
-
-pub(crate) struct Relay<'a> {
-    attempt: &'a Attempt,
-    workspace: &'a AnyWorkspace,
-    link: Option<Link>,
-    /// The workspace's own `PATH`.
-    pub(crate) path: OsString,
-    next: u64,
-    kept: usize,
-}
-
-impl<'a> Relay<'a> {
-    /// Returns once `sandfan-report` can be called.
-    pub(crate) async fn open(attempt: &'a Attempt, workspace: &'a AnyWorkspace) -> Result<Self> {
-        let mut relay = Self { attempt, workspace, link: None, path: OsString::new(), next: 1, kept: 0 };
-        let mut failures = 0;
-        while !relay.link.as_ref().is_some_and(|link| link.is_greeted) {
-            match relay.read().await {
-                Err(error) if failures == 8 || !error.is_retryable() => return Err(error),
-                Err(_) => failures += 1,
-                Ok(true) => {}
-                Ok(false) => return Err(Error::other("cannot set up `sandfan-report`")),
-            }
-        }
-        Ok(relay)
-    }
-
-    /// Passes reports on until this is dropped.
-    pub(crate) async fn listen(&mut self) -> Infallible {
-        loop {
-            if !matches!(self.read().await, Ok(true)) {
-                tokio::time::sleep(RECONNECT).await;
-            }
-        }
-    }
-
-    /// Passes on those that are left, and ends the relay.
-    pub(crate) async fn finish(mut self) {
-        let attempt = self.attempt;
-        let drain = async {
-            let mut failures = 0;
-            loop {
-                self.connect().await?.input = None;
-                match self.read().await {
-                    Ok(true) => {}
-                    Ok(false) => return Ok(()),
-                    Err(error) if failures == 4 || error.kind().is_gone() => return Err(error),
-                    Err(_) => failures += 1,
-                }
-            }
+/// Runs a command that is safe to repeat, until it succeeds or has waited its time.
+async fn persist(workspace: &AnyWorkspace, command: &Command, tries: u32) -> Result<Output> {
+    let mut failures = 0;
+    loop {
+        let error = match workspace.exec(command).await {
+            Ok(output) if output.status.success() || output.status.timed_out() => return Ok(output),
+            Ok(output) => Error::other(format!("cannot pass reports on: {}", one_line(&output.stderr, 300))),
+            Err(error) => error,
         };
+        failures += 1;
+        if failures == tries || error.kind().is_gone() {
+            return Err(error);
+        }
+        tokio::time::sleep(PAUSE.0.saturating_mul(1 << failures.min(10)).min(PAUSE.1)).await;
+    }
+}
+
+impl Attempt {
+    /// Records the reports that are made in `workspace` until `work` has ended.
+    pub(crate) async fn with_reports<T>(&self, workspace: &AnyWorkspace, work: impl Future<Output = T>) -> T {
+        let folder = prefix(workspace).join("reports");
+        let (listening, mut work) = (self.listen(workspace, folder.clone()).shared(), pin!(work));
+        let result = tokio::select! {
+            result = &mut work => result,
+            _ = listening.clone() => work.await,
+        };
+        let end = Command::shell(END).arg(folder);
+        let drain = async { tokio::try_join!(listening, persist(workspace, &end, TRIES)) };
         let drained = async { tokio::time::timeout(PATIENCE, drain).await.unwrap_or(Err(Error::other("no answer"))) };
-        match attempt.shared.hurry.unless(drained).await {
-            Err(error) if !error.kind().is_gone() && !attempt.cancel.is_cancelled() => {
-                attempt.notice(format!("its last reports may be missing: {error:#}"));
+        match self.shared.hurry.unless(drained).await {
+            Err(error) if !error.kind().is_gone() && !self.shared.hurry.is_cancelled() => {
+                self.notice(format!("its last reports may be missing: {error:#}"));
             }
             _ => {}
         }
+        result
     }
 
-    async fn connect(&mut self) -> Result<&mut Link> {
-        let link = match self.link.take() {
-            Some(link) => link,
-            None => {
-                let relay = Command::shell(include_str!("sh/relay.sh")).arg(prefix(self.workspace));
-                let relay = relay.arg(self.next.to_string()).arg(include_str!("sh/report.sh")).piped_stdin();
-                let (input, output, handle) = self.workspace.stream(&relay).await?.split();
-                let lines = Lines::new(MAX_LINE);
-                Link { input: Some(input), output, handle, lines, is_greeted: false, complaint: String::new() }
-            }
-        };
-        Ok(self.link.insert(link))
-    }
-
-    /// Takes in one more piece. Returns false if the relay has ended well. Dropping it loses nothing.
-    async fn read(&mut self) -> Result<bool> {
-        let link = self.connect().await?;
-        let mut lines = Vec::new();
-        match link.output.try_next().await {
-            Ok(Some(Chunk::Stdout(bytes))) => link.lines.push(&bytes, |line, _| {
-                lines.push((std::mem::replace(&mut link.is_greeted, true), line.to_vec()));
-            }),
-            Ok(Some(Chunk::Stderr(bytes))) => link.complaint = one_line(bytes, 300),
-            ended => {
-                let Some(Link { handle, complaint, .. }) = self.link.take() else { return Ok(false) };
-                let status = async {
-                    ended?;
-                    handle.wait().await
+    async fn listen(&self, workspace: &AnyWorkspace, folder: PathBuf) -> Result<()> {
+        let (mut next, mut kept) = (1_u64, 0);
+        loop {
+            let wait = Command::shell(include_str!("sh/await_reports.sh")).arg(&folder).arg(next.to_string());
+            let output = persist(workspace, &wait.timeout(WAIT), u32::MAX).await?;
+            for line in output.stdout_text().split_inclusive('\n').filter_map(|line| line.strip_suffix('\n')) {
+                if line == "end" {
+                    return Ok(());
                 }
-                .await?;
-                let failed = || Error::other(format!("the relay of reports failed ({status}): {complaint}"));
-                return status.success().then_some(false).ok_or_else(failed);
+                let Some(fields) = line.strip_prefix(&format!("{next} ")) else { continue };
+                (next, kept) = (next + 1, kept + MIN_SIZE.max(fields.len() / 2));
+                if kept > MAX_TOTAL {
+                    self.notice("its reports have passed 32 MiB, so later ones are dropped");
+                    return Ok(());
+                }
+                self.decode(fields).into_iter().for_each(|event| self.shared.recorder.record(event));
             }
         }
-        for (is_report, line) in lines {
-            if is_report { self.take_in(&String::from_utf8_lossy(&line)) } else { self.path = OsString::from_vec(line) }
-        }
-        Ok(true)
     }
 
-    fn take_in(&mut self, line: &str) {
-        let Some(fields) = line.strip_prefix(&format!("{} ", self.next)) else { return };
-        let (attempt, had_room) = (self.attempt, self.kept <= MAX_TOTAL);
-        self.next += 1;
-        self.kept = self.kept.saturating_add(MIN_SIZE.max(line.len() / 2));
-        if self.kept > MAX_TOTAL {
-            if had_room {
-                attempt.notice("its reports have passed 32 MiB, so later ones are dropped");
-            }
-            return;
-        }
-        let mut fields = fields.split(' ');
-        let kind = fields.next();
-        let decode = |field| attempt.env.masker.text(&String::from_utf8_lossy(&hex::decode(field).unwrap_or_default()));
-        let (task, mut texts) = (attempt.task.id.clone(), fields.map(decode));
+    fn decode(&self, line: &str) -> Option<Event> {
+        let (kind, fields) = line.split_once(' ')?;
+        let decode = |field| self.env.masker.text(&String::from_utf8_lossy(&hex::decode(field).unwrap_or_default()));
+        let (task, mut texts) = (self.task.id.clone(), fields.split(' ').map(decode));
         let mut next = || texts.next().unwrap_or_default();
-        attempt.shared.recorder.record(match kind {
-            Some("report") => {
-                Event::Report(Report { task, title: next(), body: next(), data: parse(next()), reported_at: now() })
-            }
-            Some("done") => Event::Done { task, summary: next(), findings: texts.collect() },
-            _ => return,
-        });
+        match kind {
+            "report" => Some(Event::Report(Report {
+                task,
+                title: next(),
+                body: next(),
+                data: parse(next()),
+                reported_at: now(),
+            })),
+            "done" => Some(Event::Done { task, summary: next(), findings: texts.collect() }),
+            _ => None,
+        }
     }
 }
 

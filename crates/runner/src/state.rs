@@ -151,7 +151,7 @@ impl RunState {
                 (task.status, task.exit_code, task.ended_at) = (outcome.status, outcome.exit_code, Some(at));
                 (task.error, task.error_kind, task.waiting_until) = (outcome.error, outcome.error_kind, None);
                 // A follow-up whose agent never ran leaves what the agent said before.
-                if outcome.exit_code.is_some() || outcome.session.is_some() {
+                if outcome.exit_code.is_some() || outcome.session.is_some() || outcome.cost.is_some() {
                     (task.result, task.cost, task.session) = (outcome.result, outcome.cost, outcome.session);
                 }
                 task.summary = task.summary.take().or(task.result.clone());

@@ -191,6 +191,12 @@ impl Attempt {
         let mut outcome = match (stopped, verdict.error) {
             (Some(why), _) => self.cut_short(phase, why),
             (None, Some(error)) if phase == Phase::Run => Outcome::new(TaskStatus::Failed, error),
+            // The user did not write this command, so its exit code tells them nothing.
+            (None, Some(error)) if phase == Phase::Install => {
+                let said = running.stderr.transcript.verdict(status).message;
+                let reason = said.as_deref().and_then(|said| said.lines().last()).unwrap_or(&error);
+                Outcome::new(TaskStatus::Failed, format!("`{phase}` failed: {reason}"))
+            }
             (None, Some(error)) => Outcome::new(TaskStatus::Failed, format!("`{phase}` failed: {error}")),
             (None, None) => Outcome { status: TaskStatus::Succeeded, ..Outcome::default() },
         };

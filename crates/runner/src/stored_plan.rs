@@ -152,3 +152,20 @@ impl fmt::Debug for StoredPlan {
         f.debug_struct("StoredPlan").field("source", &self.source).finish_non_exhaustive()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Format 1, which every later release must read.
+    const STORED: &str = include_str!("../tests/plan-1.json");
+
+    #[test]
+    fn format_1_is_read_whole() {
+        let mut plan: StoredPlan = serde_json::from_str(STORED).unwrap();
+        assert_eq!(serde_json::to_value(&plan).unwrap(), serde_json::from_str::<serde_json::Value>(STORED).unwrap());
+        plan.supply(|task, name| (name == "ONE_KEY").then(|| task.into()));
+        let task = &plan.into_plan().tasks[0];
+        assert_eq!((task.env["ONE_KEY"].as_str(), &task.pass_env[..]), ("sweep", &["OTHER_KEY".to_owned()][..]));
+    }
+}

@@ -13,7 +13,7 @@ use tokio::time::Instant;
 use crate::attempt::{Attempt, Places};
 use crate::event::now;
 use crate::step::{Ended, Step, Stopped};
-use crate::{Event, Outcome, Phase, TaskStatus};
+use crate::{Event, Outcome, Phase, TaskStatus, reports};
 
 /// The first wait for a rate limit that names no end, and the longest.
 const BACKOFF: (Duration, Duration) = (Duration::from_secs(5), Duration::from_secs(5 * 60));
@@ -34,7 +34,7 @@ struct Talk<'a> {
     recap: String,
     session: Option<String>,
     /// The known costs so far, and whether there are others.
-    spent: f64,
+    spent: Option<f64>,
     has_unknown_cost: bool,
     worked: Duration,
     tool_calls: u32,
@@ -64,7 +64,7 @@ impl Attempt {
             is_interrupted: false,
             recap: String::new(),
             session: None,
-            spent: earlier.cost.unwrap_or_default(),
+            spent: earlier.cost,
             has_unknown_cost: earlier.cost.is_none() && earlier.session.is_some(),
             worked: Duration::ZERO,
             tool_calls: 0,
@@ -86,19 +86,19 @@ impl Attempt {
                 Err(error) => break self.failure_to_start(places, &error),
             }
         };
-        outcome.cost = (!talk.has_unknown_cost && talk.session.is_some()).then_some(talk.spent);
+        outcome.cost = talk.spent.filter(|_| !talk.has_unknown_cost);
         Outcome { session: talk.session, ..outcome }
     }
 
     /// Runs the agent's program once. Returns the outcome, unless it is to be run again.
     async fn turn(&self, places: Places<'_>, talk: &mut Talk<'_>) -> Result<Option<Outcome>> {
-        let mut limits = talk.agent.limits(&self.task.limits);
+        let (mut limits, spent) = (talk.agent.limits(&self.task.limits), talk.spent.unwrap_or_default());
         limits.max_turns = limits.max_turns.map(|turns| turns.saturating_sub(talk.tool_calls).max(1));
-        limits.max_cost = limits.max_cost.map(|dollars| dollars - talk.spent);
+        limits.max_cost = limits.max_cost.map(|dollars| dollars - spent);
         let over = |whose, dollars: f64| {
             Outcome::new(TaskStatus::Failed, format!("{whose} reached its `max_cost` of ${dollars}"))
         };
-        if let Some(dollars) = self.task.limits.max_cost.filter(|&dollars| talk.spent >= dollars) {
+        if let Some(dollars) = self.task.limits.max_cost.filter(|&dollars| spent >= dollars) {
             return Ok(Some(over("it", dollars)));
         } else if self.task.timeout.is_some_and(|limit| talk.worked >= limit) {
             return Ok(Some(self.cut_short(Phase::Run, Stopped::Overdue)));
@@ -117,7 +117,7 @@ impl Attempt {
         // A request that was refused costs nothing.
         let cost = outcome.cost.or(failure.filter(|_| tool_calls == 0 && talk.agent.reports_cost()).map(|_| 0.0));
         (talk.spent, talk.has_unknown_cost) =
-            (talk.spent + cost.unwrap_or(0.0), talk.has_unknown_cost || cost.is_none());
+            (Some(spent + cost.unwrap_or(0.0)), talk.has_unknown_cost || cost.is_none());
         share.zip(cost).into_iter().for_each(|(share, cost)| share.settle(cost));
         heard.iter().for_each(|message| talk.message += &format!("\n\n{message}"));
         if tool_calls > 0 || !matches!(failure, Some(Failure::RateLimited { .. })) {
@@ -159,13 +159,12 @@ impl Attempt {
         let max_tool_calls = agent.max_tool_calls(&limits);
         let request = Request::new(&message, files.root(), files.scratch()).place(place).limits(limits);
         let request = request.resume(talk.session.as_deref(), &talk.recap);
-        let helpers = crate::reports::names(places.agent).into_iter().filter(|_| agent.has_shell(&self.task.limits));
-        let request = helpers.fold(request, Request::helper);
+        let request = if agent.has_shell(&self.task.limits) { request.helper(reports::PROGRAM) } else { request };
         let invocation = agent.invocation(&request)?;
         for (path, content) in invocation.files {
             files.write(path, content).await?;
         }
-        let command = self.env.add_agents(self.for_work(places, invocation.command));
+        let command = self.env.add_agents(self.for_work(places, invocation.command.env("BASH_ENV", reports::BASH_ENV)));
         let command =
             self.task.timeout.into_iter().fold(command, |command, limit| command.timeout(limit - talk.worked));
         Ok(Step { phase: Phase::Run, command, transcript: agent.transcript(&request), max_tool_calls })

@@ -24,6 +24,7 @@ libc=manylinux
 ! ls /lib/ld-musl-* >/dev/null 2>&1 || libc=musllinux
 link=$(tr '"' '\n' <"$0.index" | grep -F -- "-$2-" | grep -E "^[^<> ]*${libc}[^/]*$(uname -m)[^/]*\.whl#sha256=" | head -n 1)
 [ -n "$link" ] || fail "the index has no $1 $2 for $libc on $(uname -m)"
+while [ "${link#../}" != "$link" ]; do link=${link#../} page=${page%/*/}/; done
 case $link in
   http://* | https://*) url=$link ;;
   /*) url=$(echo "$page" | cut -d/ -f1-3)$link ;;

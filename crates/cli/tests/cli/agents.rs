@@ -120,6 +120,7 @@ fn odd_output_fails_no_task_and_cannot_act_on_a_terminal() {
     let project = Project::new();
     let script = r#"echo not json; echo '{"type":"from_the_future"}'; head -c 100000000 /dev/zero | tr '\0' a; echo
         sandfan-report report --title "$(printf 'a\033[2J')" --body "$(printf '\033]0;b\007')$ANTHROPIC_API_KEY"
+        printf '\033[1A%s\n' "$ANTHROPIC_API_KEY"
         printf '{"type":"result","subtype":"success","result":"\\u001b[2J%s"}\n' "$ANTHROPIC_API_KEY"
         runner=$(cat "$TOP/pid"); sleep 1; [ ! -d /proc ] || grep VmHWM /proc/$runner/status >"$TOP/memory""#;
     stand_in(&project, "claude", script);

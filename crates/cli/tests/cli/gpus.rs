@@ -54,7 +54,7 @@ fn a_gpu_that_could_never_be_had_is_refused() {
 fn a_matrix_fills_prompts_and_its_id_stands_for_all_its_tasks() {
     let project = Project::new();
     let plan = r#"
-        agents.echo.command = ["sh", "-c", 'mkdir out; echo "$0" >out/said.txt; echo $LR >lr-$LR', "{prompt}"]
+        agents.echo.command = ["sh", "-c", 'mkdir out; echo "$0" | head -n 1 >out/said.txt; echo $LR >lr-$LR', "{prompt}"]
         [[task]]
         id = "sweep"
         agent = "echo"

@@ -111,7 +111,7 @@ fn a_401_fails_each_agent_with_that_reason_and_its_other_tasks_do_not_start() {
 fn each_agent_can_report_and_hears_a_message_sent_while_it_works() {
     let Some(lab) = Lab::new() else { return };
     let line = "sandfan-report report --title AGENT --body b; until [ -e \"$TOP/go\" ]; do sleep 0.1; done";
-    lab.plan(&tasks(&AGENTS, &format!("perform <<{line}>>")), &["--detach"]).exits(0);
+    lab.plan(&tasks(&AGENTS, &format!("perform <<{line}>>")), &["--detach", "--timeout", "5m"]).exits(0);
     let reports = || lab.run(&["reports", "--json"]).json()["reports"].as_array().unwrap().len();
     wait_until("all have reported", || reports() == 3);
     for name in AGENTS {

@@ -56,10 +56,10 @@ fn bad_usage_is_refused_and_odd_text_arrives_as_it_is() {
 }
 
 #[test]
-fn reports_made_at_once_all_arrive_though_the_relay_is_killed_and_stay_out_of_the_diff() {
+fn reports_made_at_once_all_arrive_though_their_reader_is_killed_and_stay_out_of_the_diff() {
     let project = Project::new();
     let script = r#"for n in $(seq 20); do sandfan-report report --title $n --body "$(seq 3000)" & done; wait
-        bell=$(ls "$(dirname "$(command -v sandfan-report)")"/../reports/bell.*); kill -9 "${bell##*.}"
+        until bell=$(ls "$SANDFAN_PREFIX"/reports/bell.*) && kill -9 "${bell##*.}"; do sleep 0.1; done
         sandfan-report report --title last --body ''"#;
     assert_eq!(project.run(&["run", "--json", "--shell", script]).exits(0).tasks("reports"), json!([21]));
     assert!(reports(&project, "body")[..20].iter().all(|body| body.as_str().unwrap().lines().count() == 3000));

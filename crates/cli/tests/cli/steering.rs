@@ -7,7 +7,7 @@ use crate::reports::SCRIPTED;
 use crate::{SANDFAN, Sandfan};
 
 fn until(file: &str) -> String {
-    format!("until [ -e $TOP/{file} ]; do sleep 0.05; done")
+    format!("until [ -e $TOP/{file} ] || [ ! -d $TOP ]; do sleep 0.05; done")
 }
 
 fn task(id: &str, line: &str) -> String {
@@ -64,7 +64,7 @@ fn detach_reads_stdin_reports_bad_input_and_outlives_its_terminal() {
     project.write("../plan.toml", task("t", &(until("go") + "; touch x")));
     // The shell leads a group of its own, and hangs up on all of it.
     let script = format!("{SANDFAN} run - --detach <../plan.toml; kill -HUP 0");
-    Ran::from(std::os::unix::process::CommandExt::process_group(project.command("sh").args(["-c", &script]), 0));
+    std::os::unix::process::CommandExt::process_group(project.command("sh").args(["-c", &script]), 0).output().unwrap();
     project.write("../go", "");
     assert_eq!(project.run(&["wait", "--json"]).exits(0).tasks("branch"), json!(["agent/shell/t"]));
 }

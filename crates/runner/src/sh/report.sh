@@ -10,12 +10,13 @@ refuse() {
 }
 
 # Turns each string into S and each other value into V, from the inside out, until one is left.
+# White space, which no string may hold raw, becomes \001 first.
 is_json() {
-  printf '%s\n' "$1" | tr 'SV\n\r\t' 'xx\001\001\001' | tr -c '\001 -\377' '\002' |
+  { printf '%s' "$1" | tr 'SV\177\001\n\r\t' 'xxx\002\001\001\001'; echo; } |
     sed -E -e 's/"([^"\\[:cntrl:]]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*"/S/g' \
       -e 's/-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?|true|false|null/V/g' -e "s/[ $(printf '\001')]//g" \
       -e :again -e 's/\[([SV](,[SV])*)?]|\{(S:[SV](,S:[SV])*)?}/V/g' -e 't again' |
-    grep -qx "[SV]$(printf '\002')"
+    grep -qx '[SV]'
 }
 
 hex() { printf '%s' "$1" | od -An -v -tx1 | tr -d ' \t\n'; }
