@@ -51,7 +51,7 @@ def words(content: Any) -> str:
 
 def turns(request: Json) -> Iterator[tuple[str, str]]:
     """Who said what, in the format of any of the three services."""
-    for item in request.get("messages", request.get("input", [])):
+    for item in request.get("messages") or request["input"]:
         content = item.get("content")
         for part in content if isinstance(content, list) else [content]:
             is_result = item.get("type") == "function_call_output" or (isinstance(part, dict) and "tool_use_id" in part)
@@ -154,7 +154,7 @@ class Handler(BaseHTTPRequestHandler):
         else:
             request = json.loads(body)
             events = service(next_reply(request), request["model"])
-            stream = "".join(f"event: {event.get('type', 'message')}\ndata: {json.dumps(event)}\n\n" for event in events)
+            stream = "".join(f"event: {one.get('type', 'message')}\ndata: {json.dumps(one)}\n\n" for one in events)
             self.reply(200, "text/event-stream", (stream + "data: [DONE]\n\n" * (service is completions)).encode())
 
     def do_GET(self) -> None:

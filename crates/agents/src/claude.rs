@@ -41,6 +41,7 @@ impl Adapter for Claude {
             "--output-format",
             "stream-json",
             "--verbose",
+            "--replay-user-messages",
         ]);
         let command = command
             .env_remove("CLAUDECODE")
@@ -91,6 +92,11 @@ fn permit(command: Command, request: &Request<'_>) -> Command {
     let has_mcp = tools.is_none_or(|tools| tools.iter().any(|tool| tool.starts_with("mcp__")));
     let command = command.flag("tools", names).args((!has_mcp).then_some("--strict-mcp-config"));
     let (mode, allowed) = match (mode, tools) {
+        // Other modes approve calls of their own accord, which would void a tool's pattern.
+        (Some(mode), Some(tools)) if mode != "plan" && tools.iter().any(|tool| tool_name(tool) != tool) => {
+            let is_accepted = |tool: &str| mode == "acceptEdits" && ["Edit", "Write", "NotebookEdit"].contains(&tool);
+            ("dontAsk", tools.iter().filter(|tool| tool_name(tool) != *tool || is_accepted(tool)).cloned().collect())
+        }
         (Some(mode), _) => (mode, Vec::new()),
         (None, Some(tools)) => ("dontAsk", tools.clone()),
         // Root may skip permissions only by declaring a sandbox, which we do only where it is true.
@@ -109,6 +115,8 @@ fn permit(command: Command, request: &Request<'_>) -> Command {
 struct Events {
     first: Option<String>,
     is_listening: bool,
+    /// How many messages it has been sent, and is yet to echo.
+    unread: usize,
     /// When a subscription's limit ends, if it has been reached.
     limited_until: Option<u64>,
     cost: f64,
@@ -124,9 +132,24 @@ impl Parser for Events {
 
     fn steer(&mut self, message: &str, out: &mut Out) -> bool {
         if self.is_listening {
+            self.unread += 1;
             out.send(&json!({ "type": "user", "message": { "role": "user", "content": message } }));
         }
         self.is_listening
+    }
+
+    fn unread(&self) -> usize {
+        self.unread
+    }
+
+    fn interrupt(&mut self, out: &mut Out) -> bool {
+        if self.is_listening {
+            out.send(
+                &json!({ "type": "control_request", "request_id": "stop", "request": { "subtype": "interrupt" } }),
+            );
+            out.input.push(Input::End);
+        }
+        std::mem::take(&mut self.is_listening)
     }
 
     fn parse(&mut self, event: &Value, out: &mut Out) {
@@ -137,6 +160,7 @@ impl Parser for Events {
                 let info = &event["rate_limit_info"];
                 self.limited_until = info["resetsAt"].as_u64().filter(|_| info["status"] == "rejected");
             }
+            (Some("user"), _) if event["isReplay"] == true => self.unread = self.unread.saturating_sub(1),
             (Some(role @ ("assistant" | "user")), _) => {
                 for block in event["message"]["content"].as_array().into_iter().flatten() {
                     match block["type"].as_str() {
@@ -167,13 +191,7 @@ impl Events {
             },
             _ => return out.aside(format!("{}; trying again", reason.trim())),
         };
-        // Interrupted, it still says what it has cost.
-        if std::mem::take(&mut self.is_listening) {
-            out.send(
-                &json!({ "type": "control_request", "request_id": "stop", "request": { "subtype": "interrupt" } }),
-            );
-            out.input.push(Input::End);
-        }
+        self.interrupt(out);
         out.result(Verdict { failure: Some(failure), ..Verdict::failed(reason) });
     }
 

@@ -163,16 +163,17 @@ impl Definition {
                         .into(),
                 );
             }
-            "skills" | "mcpServers" | "memory" | "omitClaudeMd" | "autoCompactWindow" => {
-                self.unapplied.push(field.key.into())
-            }
+            "name" | "description" | "color" | "background" | "isolation" => {}
             key => {
                 // A misspelt restriction must not pass for a field that we do not know.
-                let folded = key.replace(['-', '_'], "").to_lowercase().replace("allowedtools", "tools");
-                let is_meant = |known: &&str| known.to_lowercase().replace("allowedtools", "tools") == folded;
+                let fold =
+                    |key: &str| key.replace(['-', '_'], "").to_lowercase().trim_start_matches("allowed").to_owned();
+                let folded = fold(&one_line(key, 70));
+                let is_meant = |known: &&str| strsim::damerau_levenshtein(&fold(known), &folded) <= 1 + known.len() / 8;
                 if let Some(meant) = RESTRICTING.into_iter().find(is_meant) {
                     return Err(field.fault(&format!("would be ignored: write `{meant}`")));
                 }
+                self.unapplied.push(one_line(key, 70));
             }
         }
         Ok(())
@@ -246,6 +247,9 @@ mod tests {
             "maxTurns: 0",
             "permissionMode: careful",
             "max_turns: 3",
+            "maxTurn: 3",
+            "tool: Read",
+            "disalowedTools: Bash",
             "allowed-tools: Read",
             "disallowed-tools: Bash",
             "tools: &a [Read]",

@@ -111,6 +111,27 @@ impl Verdict {
     }
 }
 
+pub(crate) type Redact = dyn Fn(&str) -> String + Send + Sync;
+
+impl AgentEvent {
+    pub(crate) fn redact(&mut self, redact: &Redact) {
+        let texts = match self {
+            Self::Session { id: text }
+            | Self::Text { text }
+            | Self::Notice { text }
+            | Self::ToolResult { output: text, .. } => vec![text],
+            Self::Result(Verdict { message, error, .. }) => message.iter_mut().chain(error).collect(),
+            Self::ToolCall { name, input } => {
+                let redacted = redact(&input.to_string());
+                *input = serde_json::from_str(&redacted).unwrap_or(redacted.into());
+                vec![name]
+            }
+            Self::Usage { .. } => Vec::new(),
+        };
+        texts.into_iter().for_each(|text| *text = redact(text));
+    }
+}
+
 impl fmt::Display for AgentEvent {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {

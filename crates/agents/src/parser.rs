@@ -20,6 +20,16 @@ pub(crate) trait Parser: Send + Sync {
         false
     }
 
+    /// How many of the latest such messages it has not taken in.
+    fn unread(&self) -> usize {
+        0
+    }
+
+    /// Asks an agent at work to end, if it listens.
+    fn interrupt(&mut self, _out: &mut Out) -> bool {
+        false
+    }
+
     /// Whether one event may span lines.
     fn spans_lines(&self) -> bool {
         false

@@ -5,6 +5,7 @@ use sandfan_core::text::shorten;
 use sandfan_core::{Bytes, ExitStatus};
 use serde_json::Value;
 
+use crate::event::Redact;
 use crate::parser::{Out, Parser};
 use crate::{Agent, AgentEvent, Lines, Verdict};
 
@@ -35,6 +36,7 @@ pub struct Transcript {
 struct Reader {
     parser: Option<Box<dyn Parser>>,
     out: Out,
+    redact: Option<Box<Redact>>,
     /// The lines so far of an event that spans several.
     open: Vec<u8>,
     session: Option<String>,
@@ -83,6 +85,25 @@ impl Transcript {
     pub fn steer(&mut self, message: &str) -> bool {
         let Reader { parser, out, .. } = &mut self.reader;
         parser.as_mut().is_some_and(|parser| parser.steer(message, out))
+    }
+
+    /// How many of the latest messages that it was [steered](Self::steer) with it has not taken in.
+    pub fn unread(&self) -> usize {
+        self.reader.parser.as_ref().map_or(0, |parser| parser.unread())
+    }
+
+    /// Adds a request to stop to its input, after which it still says what it has cost. Returns
+    /// false if it does not listen.
+    pub fn interrupt(&mut self) -> bool {
+        let Reader { parser, out, .. } = &mut self.reader;
+        parser.as_mut().is_some_and(|parser| parser.interrupt(out))
+    }
+
+    /// Passes each text in an event through `redact`, once it is whole. Returns false, and does
+    /// nothing, if the output is plain text, which can be redacted before it is pushed.
+    pub fn redact_with(&mut self, redact: impl Fn(&str) -> String + Send + Sync + 'static) -> bool {
+        self.reader.redact = self.reader.parser.is_some().then(|| Box::new(redact) as _);
+        self.reader.redact.is_some()
     }
 
     /// The agent's name for the conversation, once it has given one.
@@ -150,7 +171,8 @@ impl Reader {
     }
 
     fn deliver(&mut self, each: &mut dyn FnMut(AgentEvent)) {
-        for event in self.out.events.drain(..) {
+        for mut event in self.out.events.drain(..) {
+            self.redact.iter().for_each(|redact| event.redact(redact));
             match &event {
                 AgentEvent::Session { id } => (self.session, self.verdict) = (Some(shorten(id, 200).into()), None),
                 AgentEvent::ToolCall { .. } => {

@@ -6,6 +6,9 @@ use tokio::sync::watch;
 /// Less than this is not worth starting an agent for.
 const CRUMB: f64 = 1e-6;
 
+/// Money is kept back for this many rounds of tasks, in case those at work forfeit their shares.
+const RESERVE: usize = 4;
+
 #[derive(Clone, Copy)]
 struct Books {
     /// Neither spent nor in a share.
@@ -48,7 +51,7 @@ impl Budget {
         loop {
             let mut dollars = 0.0;
             let is_granted = self.books.send_if_modified(|books| {
-                let rivals = books.tasks.min(self.parallel).saturating_sub(books.shares).max(1);
+                let rivals = books.tasks.min(self.parallel.saturating_mul(RESERVE)).saturating_sub(books.shares).max(1);
                 dollars = wanted.min(books.free / rivals as f64);
                 (books.free >= CRUMB)
                     .then(|| (books.free, books.shares) = (books.free - dollars, books.shares + 1))
@@ -84,8 +87,8 @@ mod tests {
 
     #[test]
     fn shares_never_add_up_to_more_than_the_budget() {
-        let budget = Budget::new(10.0, 1.0, 3);
-        budget.expect(5);
+        let budget = Budget::new(10.0, 1.0, 1);
+        budget.expect(3);
         let take = |wanted| budget.share(wanted).now_or_never();
         let [one, two, three] = [1.0, 99.0, 99.0].map(|wanted| take(wanted).unwrap().unwrap());
         assert_eq!([one.dollars, two.dollars, three.dollars], [1.0, 4.0, 4.0]);

@@ -10,6 +10,7 @@ use sandfan_core::text::one_line;
 use sandfan_core::{Command, DiffOptions, Error, ErrorKind, Labels, Provider, Resources, Source, Spec};
 
 use crate::plan::Work;
+use crate::stored_plan::WITHHELD_LINE;
 use crate::{AgentOn, Plan, Runner, Task};
 use sandfan_core::text::suggest;
 
@@ -84,6 +85,13 @@ impl Runner {
 
     /// Checks one task whose plan has been checked before.
     pub(crate) fn check_alone(&self, task: &Task) -> Result<(), Error> {
+        if [&task.prepare, &task.verify].iter().any(|line| line.as_deref() == Some(WITHHELD_LINE)) {
+            let problem = "its `prepare` or `verify` holds the value of a secret variable, so it was not stored";
+            return Err(Error::invalid(format!(
+                "task `{}`: {problem}; write $NAME there, and run the plan again",
+                task.id
+            )));
+        }
         let checked = check_settings(task).and_then(|()| self.check_means(task));
         checked.map_err(|(_, error)| Error::new(error.kind(), format!("task `{}`: {}", task.id, error.message())))
     }

@@ -232,6 +232,9 @@ pub struct Outcome {
     pub error_kind: Option<ErrorKind>,
     /// What the agent says the task has cost in all, in US dollars.
     pub cost: Option<f64>,
+    /// What counts against its budget and its run's.
+    #[serde(default)]
+    pub(crate) charged: f64,
     /// The agent's own name for its conversation.
     pub session: Option<String>,
 }

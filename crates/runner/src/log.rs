@@ -16,13 +16,17 @@ pub(crate) struct Log {
     file: Option<io::Result<File>>,
     masker: Masker,
     pub(crate) transcript: Transcript,
+    /// Whether the transcript masks its events itself. Masking its input could break an agent's JSON.
+    reads_raw: bool,
     missed: u64,
 }
 
 impl Log {
-    pub(crate) fn new(attempt: &Attempt, phase: Phase, stream: LogStream, transcript: Transcript) -> Self {
+    pub(crate) fn new(attempt: &Attempt, phase: Phase, stream: LogStream, mut transcript: Transcript) -> Self {
         let path = attempt.shared.stored.log(&attempt.task.id, phase, stream);
-        Self { path, file: None, masker: attempt.env.masker.clone(), transcript, missed: 0 }
+        let masker = attempt.env.masker.clone();
+        let reads_raw = transcript.redact_with(move |text| masker.text(text));
+        Self { path, file: None, masker: attempt.env.masker.clone(), transcript, reads_raw, missed: 0 }
     }
 
     /// Takes more output, or with `None` its end.
@@ -31,7 +35,7 @@ impl Log {
             Some(bytes) => self.masker.push(bytes),
             None => self.masker.finish(),
         };
-        let Self { transcript, missed, .. } = self;
+        let Self { transcript, missed, reads_raw, .. } = self;
         let tell = |text: String| {
             attempt.shared.recorder.mention(text.len(), Event::Activity { task: attempt.task.id.clone(), text })
         };
@@ -39,7 +43,7 @@ impl Log {
             AgentEvent::Notice { text, .. } => attempt.notice(text),
             event => *missed += u64::from(!tell(event.to_string())),
         };
-        transcript.push(&masked, &mut show);
+        transcript.push(if *reads_raw { bytes.unwrap_or_default() } else { &masked }, &mut show);
         if bytes.is_none() {
             transcript.finish(show);
             if *missed > 0 {

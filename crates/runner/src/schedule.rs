@@ -75,6 +75,10 @@ impl Desk {
         taken
     }
 
+    pub(crate) fn put_back(&self, messages: Vec<String>) {
+        self.mail.send_modify(|mail| drop(mail.splice(..0, messages)));
+    }
+
     pub(crate) fn cancel(&self) -> Cancel {
         self.cancel.borrow().clone()
     }
@@ -213,6 +217,9 @@ impl Board {
             |reason: String| Outcome::new(if is_first { TaskStatus::Skipped } else { TaskStatus::Failed }, reason);
         let pool =
             shared.runner.pool_of(task).ok_or_else(|| unstarted("its provider is no longer configured".into()))?;
+        if !is_first {
+            shared.runner.check_alone(task).map_err(|error| unstarted(error.to_string()))?;
+        }
         let turn = async {
             if let Some(name) = self.failed_dependency(task).await.filter(|_| is_first) {
                 return Ok(Err(format!("`{name}` did not succeed")));

@@ -80,7 +80,7 @@ impl Runner {
         base: ObjectId,
         parallel: usize,
     ) -> Arc<Shared> {
-        let spent = recorder.state().tasks.iter().filter_map(|task| task.cost).sum();
+        let spent = recorder.state().tasks.iter().map(|task| task.charged).sum();
         Arc::new(Shared {
             runner: self.clone(),
             workspaces: Workspaces::new(self.repo.clone()),

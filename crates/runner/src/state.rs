@@ -7,7 +7,7 @@ use sandfan_core::{ErrorKind, ObjectId, WorkspaceId};
 use serde::Serialize;
 
 use crate::event::now;
-use crate::{Event, Phase, PlannedTask, Report, Saved, TaskStatus};
+use crate::{Event, Outcome, Phase, PlannedTask, Report, Saved, TaskStatus};
 
 /// A run, as of some moment. Serialised, it is what `sandfan status --json` prints.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
@@ -53,7 +53,8 @@ pub struct TaskState {
     pub exit_code: Option<i32>,
     /// The agent's final message.
     pub result: Option<String>,
-    /// What it passed to `sandfan-report done`, or else its agent's final message.
+    /// What it last passed to `sandfan-report done`, or else its agent's final message. It has both
+    /// if the agent went on after `done`.
     pub summary: Option<String>,
     /// The findings that it passed with that.
     pub findings: Vec<String>,
@@ -95,6 +96,11 @@ pub struct TaskState {
     /// The milliseconds that it had worked for before it was last reopened.
     #[serde(skip)]
     earlier_time: i64,
+    #[serde(skip)]
+    pub(crate) charged: f64,
+    /// What it passed to `done`, and whether it has gone on since.
+    #[serde(skip)]
+    done: Option<(String, bool)>,
 }
 
 impl RunState {
@@ -133,29 +139,25 @@ impl RunState {
             Event::Phase { task, phase } => {
                 let task = &mut tasks[*positions.get(&task)?];
                 (task.phase, task.waiting_until) = (Some(phase), None);
+                task.done.iter_mut().for_each(|(_, has_gone_on)| *has_gone_on |= phase == Phase::Run);
             }
             Event::Waiting { task, until } => tasks[*positions.get(&task)?].waiting_until = Some(until),
             Event::Notice { task, text } => tasks[*positions.get(&task?)?].notices.push(text),
-            Event::Message { task, text } => tasks[*positions.get(&task)?].messages.push(text),
+            Event::Message { task, text } => {
+                let task = &mut tasks[*positions.get(&task)?];
+                task.messages.push(text);
+                task.done.iter_mut().for_each(|(_, has_gone_on)| *has_gone_on = true);
+            }
             Event::Report(report) => {
                 tasks[*positions.get(&report.task)?].reports += 1;
                 self.reports.push(report);
             }
             Event::Done { task, summary, findings } => {
                 let task = &mut tasks[*positions.get(&task)?];
-                (task.summary, task.findings) = (Some(summary), findings);
+                (task.summary, task.findings, task.done) = (Some(summary.clone()), findings, Some((summary, false)));
             }
             Event::Saved { task, saved } => tasks[*positions.get(&task)?].take_in(saved),
-            Event::TaskEnded { task, outcome } => {
-                let task = &mut tasks[*positions.get(&task)?];
-                (task.status, task.exit_code, task.ended_at) = (outcome.status, outcome.exit_code, Some(at));
-                (task.error, task.error_kind, task.waiting_until) = (outcome.error, outcome.error_kind, None);
-                // A follow-up whose agent never ran leaves what the agent said before.
-                if outcome.exit_code.is_some() || outcome.session.is_some() || outcome.cost.is_some() {
-                    (task.result, task.cost, task.session) = (outcome.result, outcome.cost, outcome.session);
-                }
-                task.summary = task.summary.take().or(task.result.clone());
-            }
+            Event::TaskEnded { task, outcome } => tasks[*positions.get(&task)?].end(at, outcome),
             Event::Destroyed { task } => tasks[*positions.get(&task)?].workspace = None,
             Event::RunEnded => self.ended = true,
             Event::Activity { .. } | Event::Progress { .. } => {}
@@ -175,10 +177,26 @@ impl TaskState {
         self.base.as_ref().map(|_| Duration::from_millis((self.earlier_time + latest).max(0) as u64))
     }
 
+    fn end(&mut self, at: i64, outcome: Outcome) {
+        (self.status, self.exit_code, self.ended_at) = (outcome.status, outcome.exit_code, Some(at));
+        (self.error, self.error_kind, self.waiting_until) = (outcome.error, outcome.error_kind, None);
+        self.charged = self.charged.max(outcome.charged);
+        // A follow-up whose agent never ran leaves what the agent said before.
+        if outcome.exit_code.is_none() && outcome.session.is_none() && outcome.cost.is_none() {
+            return;
+        }
+        (self.result, self.cost, self.session) = (outcome.result, outcome.cost, outcome.session);
+        self.summary = match (&self.done, &self.result) {
+            (Some((done, true)), Some(result)) => Some(format!("{result}\n\nEarlier: {done}")),
+            (Some((done, _)), _) => Some(done.clone()),
+            (None, result) => result.clone().or(self.summary.take()),
+        };
+    }
+
     fn reopen(&mut self) {
         self.earlier_time += self.ended_at.take().zip(self.started_at.take()).map_or(0, |(end, start)| end - start);
         (self.status, self.phase, self.exit_code) = (TaskStatus::Pending, None, None);
-        (self.error, self.error_kind, self.summary, self.findings) = Default::default();
+        (self.error, self.error_kind) = (None, None);
     }
 
     /// A follow-up adds to what was saved before.

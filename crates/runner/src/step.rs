@@ -19,6 +19,8 @@ use crate::{LogStream, Outcome, Phase, TaskStatus};
 const STOP_GRACE: Duration = Duration::from_secs(5);
 /// How long an agent may live on after its result, and after a failure.
 const LINGER: (Duration, Duration) = (Duration::from_secs(10), Duration::from_secs(3));
+/// How long an agent that has been asked to stop gets to say what it has cost.
+pub(crate) const LAST_WORDS: Duration = Duration::from_secs(3);
 /// How long past its timeout a job may run before we conclude that it cannot enforce it.
 const OVERDUE: Duration = Duration::from_secs(10);
 
@@ -28,11 +30,13 @@ pub(crate) struct Step {
     pub(crate) command: Command,
     pub(crate) transcript: Transcript,
     pub(crate) max_tool_calls: Option<u32>,
+    /// When to stop it, if that is before the command's own timeout.
+    pub(crate) time_left: Option<Duration>,
 }
 
 impl Step {
     pub(crate) fn plain(phase: Phase, command: Command) -> Self {
-        Self { phase, command, transcript: Transcript::new(""), max_tool_calls: None }
+        Self { phase, command, transcript: Transcript::new(""), max_tool_calls: None, time_left: None }
     }
 }
 
@@ -88,7 +92,7 @@ impl Running {
 
 impl Attempt {
     pub(crate) async fn step(&self, workspace: &AnyWorkspace, step: Step) -> Result<Ended> {
-        let Step { phase, command, transcript, max_tool_calls } = step;
+        let Step { phase, command, transcript, max_tool_calls, time_left } = step;
         if self.cancel.is_cancelled() {
             return Err(Error::new(ErrorKind::Cancelled, "cancelled"));
         }
@@ -103,9 +107,9 @@ impl Attempt {
             stderr: Log::new(self, phase, LogStream::Stderr, Transcript::new("")),
             max_tool_calls,
             idle_timeout: self.task.idle_timeout.filter(|_| phase == Phase::Run),
-            overdue_at: command
-                .get_timeout()
-                .and_then(|limit| Instant::now().checked_add(limit.saturating_add(OVERDUE))),
+            overdue_at: time_left
+                .or(command.get_timeout().map(|limit| limit.saturating_add(OVERDUE)))
+                .and_then(|limit| Instant::now().checked_add(limit)),
             stopped: None,
             heard: Vec::new(),
         };
@@ -122,6 +126,9 @@ impl Attempt {
         };
         let transcript = &running.stdout.transcript;
         outcome.session = transcript.session().map(Into::into);
+        if !outcome.succeeded() {
+            self.desk.put_back(running.heard.split_off(running.heard.len().saturating_sub(transcript.unread())));
+        }
         Ok(Ended { outcome, failure, tool_calls: transcript.tool_calls(), heard: running.heard })
     }
 
@@ -129,6 +136,8 @@ impl Attempt {
     async fn follow(&self, running: &mut Running) -> Result<JobEnd> {
         let (mut events, mut mail) = (running.job.follow(Offsets::default()), self.desk.mail.subscribe());
         let (mut last_output, mut result_at, mut sent) = (Instant::now(), None, 0);
+        // When an agent that has been asked to stop is made to.
+        let mut last_call = None;
         loop {
             let is_on = running.stopped.is_none();
             if is_on {
@@ -139,7 +148,7 @@ impl Attempt {
                     _ => {}
                 }
             }
-            let deadline = running.deadline(last_output, result_at).filter(|_| is_on);
+            let deadline = if is_on { running.deadline(last_output, result_at) } else { last_call };
             let (at, due) = deadline.unwrap_or((last_output, Stopped::Overdue));
             let why = tokio::select! {
                 () = self.cancel.cancelled(), if is_on => Stopped::Cancelled,
@@ -156,7 +165,12 @@ impl Attempt {
                 }
             };
             running.stopped = Some(why);
-            self.stop(&running.job).await?;
+            let is_asked = running.stdout.transcript.interrupt()
+                && matches!(tokio::time::timeout(LAST_WORDS, send_input(running, &mut sent)).await, Ok(Ok(())));
+            last_call = is_asked.then(|| (Instant::now() + LAST_WORDS, why));
+            if !is_asked {
+                self.stop(&running.job).await?;
+            }
         }
     }
 

@@ -16,6 +16,8 @@ use crate::{AgentOn, Plan, Runner, StoredRun, Task};
 
 const VERSION: u32 = 1;
 const FILE: &str = "plan.json";
+/// Stands for a shell line that holds a secret. Masked, that would be a glob; this can never be run.
+pub(crate) const WITHHELD_LINE: &str = "\0";
 
 /// The tasks, agents and settings of a run, less the values of variables that look like secrets.
 #[derive(Clone, Serialize, Deserialize)]
@@ -80,9 +82,17 @@ impl StoredTask {
     fn new(runner: &Runner, task: &Task) -> Self {
         let (agent, mut stored) = (runner.agent_of(task), Self::whole(task.clone()));
         let masker = Environment::new(task, agent, "").masker;
-        let (Work::Prompt { prompt: text, .. } | Work::Shell(text)) = &mut stored.work;
-        for text in [text].into_iter().chain(&mut stored.prepare).chain(&mut stored.verify) {
-            *text = masker.text(text);
+        let run = match &mut stored.work {
+            Work::Prompt { prompt, .. } => {
+                *prompt = masker.text(prompt);
+                None
+            }
+            Work::Shell(line) => Some(line),
+        };
+        for line in run.into_iter().chain(&mut stored.prepare).chain(&mut stored.verify) {
+            if masker.text(line) != *line {
+                *line = WITHHELD_LINE.into();
+            }
         }
         let is_secret = |(name, value): &(&String, &String)| looks_secret(name) || masker.text(value) != **value;
         stored.withheld = task.env.iter().filter(is_secret).map(|(name, _)| name.clone()).collect();

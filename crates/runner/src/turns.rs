@@ -12,7 +12,7 @@ use tokio::time::Instant;
 
 use crate::attempt::{Attempt, Places};
 use crate::event::now;
-use crate::step::{Ended, Step, Stopped};
+use crate::step::{Ended, LAST_WORDS, Step, Stopped};
 use crate::{Event, Outcome, Phase, TaskStatus, reports};
 
 /// The first wait for a rate limit that names no end, and the longest.
@@ -33,9 +33,11 @@ struct Talk<'a> {
     /// What was said before, for an agent that has lost the conversation.
     recap: String,
     session: Option<String>,
-    /// The known costs so far, and whether there are others.
-    spent: Option<f64>,
+    /// The cost so far, unless no turn has said it or one has not.
+    cost: Option<f64>,
     has_unknown_cost: bool,
+    /// What counts against budgets: a turn of unknown cost has used all that it was allowed.
+    charged: f64,
     worked: Duration,
     tool_calls: u32,
     waits: u32,
@@ -64,7 +66,8 @@ impl Attempt {
             is_interrupted: false,
             recap: String::new(),
             session: None,
-            spent: earlier.cost,
+            cost: earlier.cost,
+            charged: earlier.charged,
             has_unknown_cost: earlier.cost.is_none() && earlier.session.is_some(),
             worked: Duration::ZERO,
             tool_calls: 0,
@@ -86,13 +89,13 @@ impl Attempt {
                 Err(error) => break self.failure_to_start(places, &error),
             }
         };
-        outcome.cost = talk.spent.filter(|_| !talk.has_unknown_cost);
+        (outcome.cost, outcome.charged) = (talk.cost.filter(|_| !talk.has_unknown_cost), talk.charged);
         Outcome { session: talk.session, ..outcome }
     }
 
     /// Runs the agent's program once. Returns the outcome, unless it is to be run again.
     async fn turn(&self, places: Places<'_>, talk: &mut Talk<'_>) -> Result<Option<Outcome>> {
-        let (mut limits, spent) = (talk.agent.limits(&self.task.limits), talk.spent.unwrap_or_default());
+        let (mut limits, spent) = (talk.agent.limits(&self.task.limits), talk.charged);
         limits.max_turns = limits.max_turns.map(|turns| turns.saturating_sub(talk.tool_calls).max(1));
         limits.max_cost = limits.max_cost.map(|dollars| dollars - spent);
         let over = |whose, dollars: f64| {
@@ -110,14 +113,16 @@ impl Attempt {
             limits.max_cost = Some(share.dollars);
         }
 
+        let allowed = limits.max_cost;
         let (step, started) = (self.prepare_turn(places, talk, limits).await?, Instant::now());
         let Ended { mut outcome, failure, tool_calls, heard } = self.step(places.agent, step).await?;
         talk.worked += started.elapsed();
         talk.tool_calls += tool_calls;
         // A request that was refused costs nothing.
         let cost = outcome.cost.or(failure.filter(|_| tool_calls == 0 && talk.agent.reports_cost()).map(|_| 0.0));
-        (talk.spent, talk.has_unknown_cost) =
-            (Some(spent + cost.unwrap_or(0.0)), talk.has_unknown_cost || cost.is_none());
+        talk.cost = cost.map(|cost| cost + talk.cost.unwrap_or(0.0));
+        talk.has_unknown_cost |= cost.is_none();
+        talk.charged += cost.or(allowed).unwrap_or(0.0);
         share.zip(cost).into_iter().for_each(|(share, cost)| share.settle(cost));
         heard.iter().for_each(|message| talk.message += &format!("\n\n{message}"));
         if tool_calls > 0 || !matches!(failure, Some(Failure::RateLimited { .. })) {
@@ -130,7 +135,7 @@ impl Attempt {
                 return Ok(self.wait_out(seconds, until, talk.waits).await);
             }
             // The next turn finds out whose money has run out, if anyone's has.
-            Some(Failure::OverBudget) if cost > Some(0.0) => return Ok(None),
+            Some(Failure::OverBudget) if allowed.is_some() && cost > Some(0.0) => return Ok(None),
             Some(Failure::Auth) => {
                 self.shared.refuse(talk.agent, &self.task.id);
                 outcome.error_kind = Some(ErrorKind::Auth);
@@ -165,9 +170,10 @@ impl Attempt {
             files.write(path, content).await?;
         }
         let command = self.env.add_agents(self.for_work(places, invocation.command.env("BASH_ENV", reports::BASH_ENV)));
+        let time_left = self.task.timeout.map(|limit| limit - talk.worked);
         let command =
-            self.task.timeout.into_iter().fold(command, |command, limit| command.timeout(limit - talk.worked));
-        Ok(Step { phase: Phase::Run, command, transcript: agent.transcript(&request), max_tool_calls })
+            time_left.into_iter().fold(command, |command, left| command.timeout(left.saturating_add(LAST_WORDS)));
+        Ok(Step { phase: Phase::Run, command, transcript: agent.transcript(&request), max_tool_calls, time_left })
     }
 
     /// Returns an outcome if the task is stopped meanwhile.

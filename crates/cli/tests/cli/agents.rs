@@ -145,3 +145,14 @@ fn what_an_agent_may_do_outside_a_sandbox_is_said_on_first_use() {
     run_stand_in(&project, "claude", script).exits(0).says(["`worktree` is not a sandbox", "runs any shell command"]);
     assert!(!run_stand_in(&project, "claude", script).exits(0).stderr().contains("sandbox"));
 }
+
+#[test]
+fn a_secret_that_comes_in_pieces_is_masked_once_they_are_joined() {
+    let project = Project::new();
+    let script = r#"printf '{"type":"text","data":"%s"}\n' dummy -key; echo '{"type":"end","stopReason":"EndTurn"}'"#;
+    stand_in(&project, "grok", script);
+    let ran = Ran::from(
+        with_own_programs(&project, &["run", "--json", "--agent", "grok", "p"]).env("XAI_API_KEY", "dummy-key"),
+    );
+    assert_eq!(ran.exits(0).says(["[p] *********"]).tasks("result"), json!(["*********"]));
+}

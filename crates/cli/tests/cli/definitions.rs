@@ -17,7 +17,7 @@ fn the_real_claude_code_is_held_to_a_definition() {
     define("../home/.claude/agents/reader.md", "reader", "model: from-the-user");
     define(".claude/agents/team/any-name.md", "reader", "tools: Read, Grep\nmodel: claude-sonnet-4-6");
     define("../home/.claude/agents/looper.md", "looper", "maxTurns: 2");
-    define(".claude/agents/narrow.md", "narrow", "tools: Read, Bash(git log:*)");
+    define(".claude/agents/narrow.md", "narrow", "tools: Read, Bash(git log:*)\npermissionMode: acceptEdits");
     let narrow = |id, line| format!("[[task]]\nid = '{id}'\nagent = 'narrow'\nprompt = 'perform <<{line}>>'\n");
     let plan = tasks(&["reader", "looper"], "loop forever")
         + &narrow("writes", "touch x")

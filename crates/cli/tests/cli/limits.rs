@@ -4,6 +4,7 @@ use sandfan_testkit::{Project, Ran, wait_until};
 use serde_json::json;
 
 use crate::Sandfan;
+use crate::agents::{stand_in, with_own_programs};
 use crate::real_agents::{Lab, tasks};
 
 /// One reply of the scripted model costs $0.0006 at this model's prices.
@@ -35,7 +36,8 @@ fn a_looping_agent_is_stopped_by_cost_time_and_silence_with_its_work_saved() {
     let ran = lab.plan(&plan, &[]).exits(1);
     assert_stopped(&lab, &ran, &["its `max_cost` of $0.002", "timed out after 30s", "`idle_timeout`"]);
     assert_eq!(ran.tasks("status"), json!(["failed", "timed_out", "timed_out"]));
-    assert!((0.002..0.002 + REPLY).contains(&ran.tasks("cost")[0].as_f64().unwrap()) && ran.tasks("cost")[1].is_null());
+    assert!((0.002..0.002 + REPLY).contains(&ran.tasks("cost")[0].as_f64().unwrap()));
+    assert!(ran.tasks("cost")[1].as_f64() > Some(REPLY), "an agent that is stopped still says what it cost");
     lab.run(&["send", "cost", "go on"]).exits(1).says(["`max_cost`"]);
 }
 
@@ -86,4 +88,21 @@ fn a_limit_that_would_not_hold_is_refused() {
     project.plan(&tasks(&["hermes"], "p"), &["--max-cost", "5"]).exits(2).says(["the run's `max_cost`"]);
     project.plan("[[task]]\nid = 't'\nrun = 'true'\nmodel = 'm'", &[]).exits(2).says(["are for agents"]);
     project.plan("defaults.model = 'm'\n[[task]]\nid = 't'\nrun = 'true'", &["--max-turns", "1"]).exits(0);
+}
+
+#[test]
+fn an_unknown_cost_uses_up_its_tasks_budget_and_not_the_runs() {
+    let project = Project::new();
+    stand_in(
+        &project,
+        "claude",
+        r#"echo "$*" >>$TOP/calls; echo '{"type":"system","subtype":"init","session_id":"s"}'"#,
+    );
+    let plan = "max_cost = 10\n[defaults]\nagent = 'claude'\nprompt = 'p'\n[[task]]\nid = 'a'\nmax_cost = 4\n[[task]]\nid = 'b'";
+    project.write("../plan.toml", plan);
+    let run = |args: &[&str]| Ran::from(&mut with_own_programs(&project, args)).exits(1);
+    run(&["run", "../plan.toml", "-j", "1"]);
+    run(&["send", "a", "again"]).says(["it reached its `max_cost` of $4"]);
+    run(&["send", "b", "again"]).says(["the run reached its `max_cost` of $10"]);
+    assert_eq!(project.sh("grep -o 'budget-usd=[0-9.]*' ../calls"), "budget-usd=4\nbudget-usd=6");
 }

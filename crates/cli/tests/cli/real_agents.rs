@@ -136,3 +136,20 @@ fn any_program_that_speaks_acp_is_an_agent() {
         (json!(["Created one.txt."]), vec!["one.txt".into()])
     );
 }
+
+#[test]
+fn a_message_that_claude_code_had_not_read_when_it_was_stopped_is_not_lost_in_silence() {
+    let Some(lab) = Lab::new() else { return };
+    // A masked value that is also a word of the agent's protocol must not keep us from reading it.
+    lab.plan(
+        &(tasks(&["claude"], "perform <<touch $TOP/begun; sleep 100>>") + "env.SORT_KEY = 'result'"),
+        &["--detach"],
+    )
+    .exits(0);
+    wait_until("it is at work", || lab.project.top().join("begun").exists());
+    lab.run(&["send", "claude", "perform <<sleep 100>>"]).exits(0);
+    let ran = lab.run(&["cancel", "--json"]).exits(0);
+    let is_read = lab.run(&["logs", "claude"]).stdout().contains("> Bash sleep 100");
+    assert!(is_read || ran.tasks("notices")[0].to_string().contains("send that again"), "{}", ran.stdout());
+    assert!(is_read || ran.tasks("cost")[0].as_f64() > Some(0.0), "{}", ran.stdout());
+}

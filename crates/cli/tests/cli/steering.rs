@@ -164,3 +164,20 @@ fn a_task_may_start_a_run_only_if_it_says_nested() {
     project.plan(&inner("--nested"), &[]).exits(0);
     project.assert_tidy();
 }
+
+#[test]
+fn a_follow_up_keeps_earlier_findings_and_never_runs_a_masked_line() {
+    let project = Project::new();
+    let spelt_out =
+        agent_task("spelt", "touch work") + "env.CACHE_KEY = 'build-cache'\nprepare = 'rm -f build-cache'\n";
+    project
+        .plan(&(agent_task("t", "sandfan-report done --summary First --findings f") + &spelt_out + OBEDIENT), &[])
+        .exits(0);
+    let ran = project.run(&["send", "t", "$ echo Second", "--json"]).exits(0);
+    assert_eq!(
+        (&ran.tasks("summary")[0], &ran.tasks("findings")[0]),
+        (&json!("Second\n\nEarlier: First"), &json!(["f"]))
+    );
+    project.run(&["send", "spelt", "$ true"]).exits(2).says(["holds the value of a secret", "$NAME"]);
+    assert_eq!(project.sh("grep -l build-cache .git/sandfan/runs/*/plan.json || :"), "");
+}
