@@ -22,6 +22,7 @@ mod attempt;
 mod briefing;
 mod budget;
 mod check;
+mod conversation;
 mod environment;
 mod event;
 mod inbox;

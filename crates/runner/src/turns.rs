@@ -1,13 +1,11 @@
 //! An agent's conversation. It takes another process for each message that the agent could not
 //! hear while at work, after a rate limit, and for each further share of a run's budget.
 
-use std::fs::File;
-use std::path::PathBuf;
 use std::time::Duration;
 
 use sandfan_agents::{Agent, Failure, Limits, Place, Request};
 use sandfan_core::text::shorten;
-use sandfan_core::{Capability, ErrorKind, Payload, Provider, Result, Workspace};
+use sandfan_core::{Capability, ErrorKind, Provider, Result, Workspace};
 use tokio::time::Instant;
 
 use crate::attempt::{Attempt, Places};
@@ -21,7 +19,6 @@ const BACKOFF: (Duration, Duration) = (Duration::from_secs(5), Duration::from_se
 const MAX_WAIT: Duration = Duration::from_secs(8 * 24 * 3600);
 /// How many times in a row it may be limited before it has done anything.
 const MAX_WAITS: u32 = 30;
-const MAX_CONVERSATION: usize = 256 * 1024 * 1024;
 const MAX_RECALLED: usize = 16 * 1024;
 
 struct Talk<'a> {
@@ -193,41 +190,5 @@ impl Attempt {
 
     pub(crate) fn is_isolated(&self, places: Places<'_>) -> bool {
         !places.are_two() && self.pool.provider.capabilities().has(Capability::Isolation)
-    }
-
-    fn conversation_file(&self) -> PathBuf {
-        self.shared.stored.attempt(&self.task.id).join("conversation.jsonl")
-    }
-
-    pub(crate) async fn keep_conversation(&self, places: Places<'_>, session: Option<&str>) -> Result<()> {
-        let agent = self.shared.runner.agent_of(&self.task);
-        let Some(print) = agent.zip(session).and_then(|(agent, session)| agent.print_conversation(session)) else {
-            return Ok(());
-        };
-        let output = places.agent.exec(&self.env.add_own(print).output_limit(MAX_CONVERSATION)).await?;
-        if output.status.success() && !output.truncated() {
-            let masked = self.env.masker.text(&output.stdout_text());
-            crate::save::store(&self.conversation_file(), &masked.into()).await?;
-        }
-        Ok(())
-    }
-
-    /// The conversation that a follow-up can continue in its new workspace.
-    async fn restore_conversation(&self, places: Places<'_>, agent: &Agent) -> Option<String> {
-        let session = self.earlier.session.clone()?;
-        let is_there = match agent.restore_conversation(&session) {
-            Some(restore) => {
-                let restored = async {
-                    let content = Payload::from_file(File::open(self.conversation_file()).ok()?).ok()?;
-                    places.agent.exec(&self.env.add_own(restore).input(content.bytes().await.ok()?)).await.ok()
-                };
-                restored.await.is_some_and(|output| output.status.success())
-            }
-            None => agent.checks_its_sessions() || !self.is_isolated(places),
-        };
-        if !is_there {
-            self.notice("the agent's conversation could not be carried over, so it is told what was said");
-        }
-        is_there.then_some(session)
     }
 }
