@@ -19,6 +19,7 @@ checks![
     an_unread_stream_holds_back_its_command_and_no_other,
     the_parts_work_from_separate_tasks,
     dropping_stdin_ends_the_input,
+    a_waiting_write_fails_when_the_command_ends,
     dropping_the_output_lets_the_command_finish,
     closing_its_output_does_not_end_a_command,
 ];
@@ -136,6 +137,19 @@ async fn dropping_stdin_ends_the_input(cx: Cx) -> Outcome {
         cx.shared().await?.stream(&Command::shell("cat; echo end").piped_stdin()).await?.split();
     drop(stdin);
     read_until(&mut output, "end").await.map(drop)
+}
+
+async fn a_waiting_write_fails_when_the_command_ends(cx: Cx) -> Outcome {
+    let deaf = Command::shell("sleep 2; exit 6").piped_stdin();
+    let (mut stdin, output, handle) = cx.shared().await?.stream(&deaf).await?.split();
+    drop(output);
+    let flood = async {
+        while stdin.write_all(&[b'a'; 64 * 1024]).await.is_ok() {
+            tokio::task::yield_now().await;
+        }
+    };
+    ensure_eq!(tokio::join!(flood, handle.wait()).1?.code(), 6);
+    Ok(())
 }
 
 async fn dropping_the_output_lets_the_command_finish(cx: Cx) -> Outcome {

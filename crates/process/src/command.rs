@@ -61,8 +61,9 @@ impl Launcher {
                 if input.write_all(&lines).await.and(input.flush().await).is_err() {
                     input.shutdown().await.ok();
                 }
+                Ok(())
             };
-            tokio::join!(write, call.first_line()).1
+            tokio::try_join!(write, call.first_line()).map(|((), greeting)| greeting)
         };
         running.begin(greeting, call, input, stdin, command.get_timeout()).await
     }

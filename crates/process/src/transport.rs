@@ -103,7 +103,8 @@ pub struct Channel {
 
 impl Channel {
     /// Makes a channel. Shutting `input` down must send end of input, and so must dropping both
-    /// halves. While `output` is not polled the shell must wait, and no other channel.
+    /// halves. While `output` is not polled the shell must wait, and no other channel. Once
+    /// `output` has ended, a write must fail rather than wait.
     pub fn new(
         input: impl AsyncWrite + Send + 'static,
         output: impl Stream<Item = Result<Frame>> + Send + 'static,

@@ -14,6 +14,7 @@ use tokio::net::TcpStream;
 use tokio::process::Child;
 use tokio::task::JoinHandle;
 
+use crate::channel::into_stream;
 use crate::route::Hop;
 use crate::{host_keys, login};
 
@@ -90,9 +91,7 @@ impl Connection {
             let stream: Box<dyn Stream> = match (sessions.last(), &hop.proxy_command) {
                 (Some(jump), _) => {
                     let channel = jump.channel_open_direct_tcpip(&hop.hostname, hop.port.into(), "127.0.0.1", 0).await;
-                    Box::new(
-                        channel.map_err(|error| unreachable(format!("the jump host says: {error}")))?.into_stream(),
-                    )
+                    Box::new(into_stream(channel.map_err(|error| unreachable(format!("the jump host says: {error}")))?))
                 }
                 (None, Some(line)) => {
                     let (stream, started) = Proxy::start(line)?;

@@ -14,6 +14,7 @@
 //! # }
 //! ```
 
+mod channel;
 mod config;
 mod connection;
 mod host_keys;

@@ -6,7 +6,6 @@
 
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
 
 use russh::client::Msg;
 use russh::{ChannelMsg, ChannelReadHalf, ChannelWriteHalf, Sig};
@@ -14,13 +13,9 @@ use sandfan_core::{Error, ErrorKind, Result, TerminalSize, async_trait};
 use sandfan_process::{BOOT, Channel, Frame, Reader, Resize, Transport, quote};
 use tokio::sync::{mpsc, oneshot};
 
+use crate::channel::{QUEUE, Writer, close};
 use crate::connection::Guard;
 use crate::pool::{Lease, Pool, Purpose};
-
-/// How many packets, of 32 KiB at most, wait for a reader.
-const QUEUE: usize = 128;
-/// How long a closed channel keeps its place on the connection, unless the server confirms sooner.
-const CLOSING: Duration = Duration::from_secs(5);
 
 pub(crate) struct Ssh(pub(crate) Arc<Pool>);
 
@@ -39,8 +34,8 @@ impl Ssh {
             let (incoming, outgoing) = channel.split();
             let (outgoing, (frames, mut received)) = (Arc::new(outgoing), mpsc::channel(QUEUE));
             let requested = request(&outgoing, line, terminal).await.map_err(Guard::broken);
-            let channel =
-                Channel::new(outgoing.make_writer(), futures::stream::poll_fn(move |cx| received.poll_recv(cx)));
+            let (writer, _writable) = Writer::new(&outgoing);
+            let channel = Channel::new(writer, futures::stream::poll_fn(move |cx| received.poll_recv(cx)));
             reply.send(requested.map(|()| channel.with_resize(Terminal(outgoing.clone())))).ok();
             relay(incoming, &outgoing, frames, reader, lease).await;
         });
@@ -88,10 +83,7 @@ async fn relay(
         }
     }
     drop(frames);
-    // What still comes must be read meanwhile, or it would stop the connection.
-    let close = async { outgoing.eof().await.and(outgoing.close().await) };
-    let drain = async { while !matches!(incoming.wait().await, Some(ChannelMsg::Close) | None) {} };
-    tokio::time::timeout(CLOSING, futures::future::join(close, drain)).await.ok();
+    close(incoming, outgoing).await;
 }
 
 fn signal_number(signal: &Sig) -> i32 {

@@ -6,6 +6,7 @@ use sandfan_core::{
 };
 use sandfan_process::{Launcher, Tunnels};
 
+use crate::channel::into_stream;
 use crate::pool::Purpose;
 use crate::{KIND, SshProvider};
 
@@ -78,7 +79,7 @@ impl Ports for SshWorkspace {
             let pool = pool.clone();
             async move {
                 let (channel, _lease) = pool.open(Purpose::Port(port)).await?;
-                tokio::io::copy_bidirectional(&mut client, &mut channel.into_stream()).await.ok();
+                tokio::io::copy_bidirectional(&mut client, &mut into_stream(channel)).await.ok();
                 Ok(())
             }
         };

@@ -9,6 +9,9 @@ use sandfan_conformance::{CheckStatus, Suite};
 use sandfan_core::{Chunk, Command, ErrorKind, JobEvent, Offsets, Provider, Source, Spec, Workspace};
 use sandfan_ssh::{SshConfig, SshProvider, SshWorkspace};
 use sandfan_testkit::{Relay, Sshd};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::time::timeout;
 
 fn provider(sshd: &Sshd, port: u16) -> SshProvider {
     let mut config = SshConfig::new("127.0.0.1");
@@ -97,6 +100,44 @@ async fn a_cut_stream_is_an_error_and_the_next_command_reconnects() {
     relay.cut();
     assert_eq!(process.wait().await.unwrap_err().kind(), ErrorKind::Transport);
     assert_eq!(workspace.exec(&Command::new("cat").arg("tally")).await.unwrap().stdout, "ran\n");
+    workspace.destroy().await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_cut_fails_a_write_that_waits_for_room() {
+    let Some(sshd) = Sshd::start("") else { return };
+    let relay = Relay::to(sshd.port);
+    let workspace = workspace(&sshd, relay.port).await;
+    let (mut stdin, _output, _handle) =
+        workspace.stream(&Command::shell("sleep 600").piped_stdin()).await.unwrap().split();
+    while let Ok(written) = timeout(Duration::from_secs(1), stdin.write(&[0; 1024])).await {
+        written.unwrap();
+    }
+    relay.cut();
+    assert!(timeout(Duration::from_secs(60), stdin.write_all(&vec![0; 8 << 20])).await.unwrap().is_err());
+    workspace.destroy().await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_tunnel_is_half_closed_with_its_port_and_closed_with_its_connection() {
+    let Some(sshd) = Sshd::start("") else { return };
+    let (relay, port) = (Relay::to(sshd.port), TcpListener::bind("127.0.0.1:0").await.unwrap());
+    let workspace = workspace(&sshd, relay.port).await;
+    let endpoint = workspace.ports().unwrap().endpoint(port.local_addr().unwrap().port()).await.unwrap();
+    let mut near = TcpStream::connect(endpoint.url.trim_start_matches("http://")).await.unwrap();
+    let (mut far, mut greeting) = (port.accept().await.unwrap().0, String::new());
+    far.write_all(b"hello").await.unwrap();
+    far.shutdown().await.unwrap();
+    near.read_to_string(&mut greeting).await.unwrap();
+    near.write_u8(7).await.unwrap();
+    assert_eq!((greeting.as_str(), far.read_u8().await.unwrap()), ("hello", 7));
+
+    let block = vec![0; 1 << 20];
+    while let Ok(written) = timeout(Duration::from_secs(1), near.write(&block)).await {
+        written.unwrap();
+    }
+    relay.cut();
+    timeout(Duration::from_secs(60), async { while near.write_all(&block).await.is_ok() {} }).await.unwrap();
     workspace.destroy().await.unwrap();
 }
 

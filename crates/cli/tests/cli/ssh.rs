@@ -68,9 +68,13 @@ fn cuts_at_any_moment_cost_nothing() {
     project.write("../plan.toml", sshd.table(relay.port) + &(0..12).map(task).collect::<String>());
     let mut runner = project.spawn(&["run", "../plan.toml", "-j", "2"]);
     wait_until("the run has begun", || project.root().join(".git/sandfan/runs").exists());
+    let logins = || sshd.read("log").matches("Accepted publickey").count();
     for pause in (1..).map(|round| 100 + 23 * round) {
         std::thread::sleep(std::time::Duration::from_millis(pause));
+        let before = logins();
         relay.cut();
+        // A host on which no login ever gets through counts as down, and a busy machine logs in slowly.
+        wait_until("it logs in again, or ends", || logins() > before || runner.try_wait().unwrap().is_some());
         if runner.try_wait().unwrap().is_some() {
             break;
         }
