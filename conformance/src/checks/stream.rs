@@ -148,7 +148,13 @@ async fn a_waiting_write_fails_when_the_command_ends(cx: Cx) -> Outcome {
             tokio::task::yield_now().await;
         }
     };
-    ensure_eq!(tokio::join!(flood, handle.wait()).1?.code(), 6);
+    let patience = async {
+        handle.wait().await.ok();
+        tokio::time::sleep(Duration::from_secs(20)).await;
+    };
+    let has_failed = tokio::select! { () = flood => true, () = patience => false };
+    ensure!(has_failed, "a write to stdin did not fail, although the command had ended");
+    ensure_eq!(handle.wait().await?.code(), 6);
     Ok(())
 }
 

@@ -7,6 +7,7 @@
 //!
 //! Every channel runs the same fixed command line, [`BOOT`]. All that varies travels on stdin.
 
+mod breaker;
 mod call;
 mod command;
 mod files;
@@ -23,6 +24,7 @@ mod shell;
 mod transport;
 mod tunnels;
 
+pub use breaker::Breaker;
 pub use folders::Folders;
 pub use gpus::{GpuLoan, GpuSlots};
 pub use launcher::{Launcher, Layout};

@@ -9,6 +9,8 @@ use futures::{Stream, StreamExt};
 use sandfan_core::{Error, ErrorKind, Payload, Result, TerminalSize, async_trait};
 use tokio::io::AsyncWrite;
 
+use crate::Breaker;
+
 /// The argument of `sh -c` on every channel. It holds no `'`, `!`, `\` or newline, so in single
 /// quotes it survives any login shell.
 pub const BOOT: &str = r#"IFS= read -r sf_line && eval "$sf_line""#;
@@ -103,13 +105,15 @@ pub struct Channel {
 
 impl Channel {
     /// Makes a channel. Shutting `input` down must send end of input, and so must dropping both
-    /// halves. While `output` is not polled the shell must wait, and no other channel. Once
-    /// `output` has ended, a write must fail rather than wait.
+    /// halves. While `output` is not polled the shell must wait, and no other channel. Writes
+    /// fail once `output` has ended or is dropped.
     pub fn new(
         input: impl AsyncWrite + Send + 'static,
         output: impl Stream<Item = Result<Frame>> + Send + 'static,
     ) -> Self {
-        Self { input: Box::pin(input), output: output.boxed(), resize: None }
+        let (breaker, input) = Breaker::on(input);
+        let end = futures::stream::once(async move { drop(breaker) }).filter_map(|()| std::future::ready(None));
+        Self { input, output: output.chain(end).boxed(), resize: None }
     }
 
     /// Adds the means to resize the channel's terminal.

@@ -13,7 +13,7 @@ use sandfan_core::{Error, ErrorKind, Result, TerminalSize, async_trait};
 use sandfan_process::{BOOT, Channel, Frame, Reader, Resize, Transport, quote};
 use tokio::sync::{mpsc, oneshot};
 
-use crate::channel::{QUEUE, Writer, close};
+use crate::channel::{QUEUE, close};
 use crate::connection::Guard;
 use crate::pool::{Lease, Pool, Purpose};
 
@@ -34,8 +34,8 @@ impl Ssh {
             let (incoming, outgoing) = channel.split();
             let (outgoing, (frames, mut received)) = (Arc::new(outgoing), mpsc::channel(QUEUE));
             let requested = request(&outgoing, line, terminal).await.map_err(Guard::broken);
-            let (writer, _writable) = Writer::new(&outgoing);
-            let channel = Channel::new(writer, futures::stream::poll_fn(move |cx| received.poll_recv(cx)));
+            let channel =
+                Channel::new(outgoing.make_writer(), futures::stream::poll_fn(move |cx| received.poll_recv(cx)));
             reply.send(requested.map(|()| channel.with_resize(Terminal(outgoing.clone())))).ok();
             relay(incoming, &outgoing, frames, reader, lease).await;
         });
