@@ -184,3 +184,28 @@ impl Follower {
         self.finished = true;
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use sandfan_core::{Command, Jobs, WorkspaceId};
+
+    use super::*;
+    use crate::{Launcher, Layout, Local, Script, Shell};
+
+    #[tokio::test]
+    async fn a_status_that_changes_while_it_is_read_still_means_running() {
+        let folder = tempfile::tempdir().unwrap();
+        let layout = Layout::new(folder.path().join("work"), folder.path().join("state"));
+        let status = layout.run().join("jobs/torn/status");
+        let launcher = Launcher::new("test", Shell::new(Local::default()), WorkspaceId::generate("test"), layout);
+        launcher.set_up(&Script::new(":")).await.unwrap();
+        let command = Command::shell("echo ready; cat").piped_stdin().timeout(Duration::from_secs(60));
+        let job = launcher.start(&"torn".parse().unwrap(), &command).await.unwrap();
+        for read in 1..=7 {
+            std::fs::write(&status, format!("{}{}\n", &"running"[..read], &"0 exited"[read..])).unwrap();
+            let first = job.follow(Offsets::default()).try_next().await.unwrap();
+            assert!(matches!(first, Some(JobEvent::Output(Chunk::Stdout(bytes))) if bytes == "ready\n"));
+        }
+        launcher.shut_down().await.unwrap();
+    }
+}
