@@ -67,6 +67,10 @@ impl Provider for ReferenceProvider {
         [Capability::Persistent].into()
     }
 
+    fn is_local(&self) -> bool {
+        true
+    }
+
     async fn check(&self) -> Result<()> {
         self.0.folders.list().await.map(drop)
     }

@@ -66,8 +66,8 @@ def tour():
         time.sleep(0.05)
     assert answer == (200, b"hello" * 200_000)
 
-    def create(**more):
-        return modal.Sandbox.create("sleep", "infinity", **{"app": app, "image": image, **more})
+    def create(*command, **more):
+        return modal.Sandbox.create(*(command or ("sleep", "infinity")), **{"app": app, "image": image, **more})
 
     raises(AlreadyExistsError, lambda: create(name="first"))
     raises(InvalidError, lambda: create(gpu="Z9"))
@@ -86,6 +86,13 @@ def tour():
     subprocess.run([sys.executable, "-BS", "-c", LIST_PAGES, app.app_id], check=True)
     cli("image", "names", "delete", "--yes", "saved:latest")
     modal.Image.objects.delete(saved.object_id)
+
+    own = modal.Volume.from_name("own", create_if_missing=True, version=2)
+    create("sh", "-c", "echo kept >/own/file", volumes={"/own": own}).wait()
+    assert [(entry.path, entry.size) for entry in own.listdir("/")] == [("file", 5)]
+    assert [volume.name for volume in modal.Volume.objects.list()] == ["own", "example"]
+    modal.Volume.objects.delete("own")
+    raises(NotFoundError, lambda: modal.Volume.from_name("own").hydrate())
 
     copy.terminate(wait=True)
     control(f"sandboxes/{sandbox.object_id}", method="DELETE")

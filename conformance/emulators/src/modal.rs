@@ -6,6 +6,7 @@ mod images;
 mod protobuf;
 mod router;
 mod sandboxes;
+mod volumes;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, OnceLock};
@@ -49,6 +50,8 @@ pub(crate) struct Modal {
     images: Images,
     /// The ids of apps, secrets and volumes, by their prefix and name.
     names: Mutex<HashMap<(&'static str, String), String>>,
+    /// The `VolumeMetadata` of each volume, by its id.
+    volumes: Mutex<HashMap<String, Value>>,
     /// The variables of each secret.
     secrets: Mutex<HashMap<String, Vec<(String, String)>>>,
     /// The task that each JWT is for, if any, and when it expires.
@@ -69,8 +72,8 @@ impl Modal {
         let secrets =
             Mutex::new([(secret.clone(), vec![("EXAMPLE_TOKEN".into(), "example-token-value".into())])].into());
         let names = Mutex::new([(("st", EXAMPLE.into()), secret), (("vo", EXAMPLE.into()), volume)].into());
-        let (sandboxes, images, tokens, creates, runtime) = Default::default();
-        Self { world, sandboxes, images, names, secrets, tokens, creates, runtime }
+        let (sandboxes, images, volumes, tokens, creates, runtime) = Default::default();
+        Self { world, sandboxes, images, names, volumes, secrets, tokens, creates, runtime }
     }
 
     fn all(&self) -> Vec<Arc<Vm>> {

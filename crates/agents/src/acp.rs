@@ -22,6 +22,9 @@ const PROMPT: u64 = 3;
 const LOAD: u64 = 4;
 const SET_MODEL: u64 = 5;
 
+/// The answer to the prompt, or an error. No object opens before either, as one does in a notification.
+pub(crate) const LAST_LINE: &str = r#"^[{][^{]*("result": ?[{].*"stopReason"|"id": ?3, ?"error")"#;
+
 pub(crate) struct Acp<'a>(pub(crate) &'a [String]);
 
 impl Adapter for Acp<'_> {
@@ -30,7 +33,8 @@ impl Adapter for Acp<'_> {
     }
 
     fn invocation(&self, _: &Request<'_>) -> Invocation {
-        Command::new(self.0.first().cloned().unwrap_or_default()).args(self.0.iter().skip(1)).piped_stdin().into()
+        let program = Command::new(self.0.first().cloned().unwrap_or_default());
+        program.args(self.0.iter().skip(1)).piped_stdin_until(LAST_LINE).into()
     }
 
     fn parser(&self, request: Option<&Request<'_>>) -> Option<Box<dyn Parser>> {

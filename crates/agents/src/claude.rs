@@ -16,6 +16,9 @@ const MAX_RETRIES: u64 = 3;
 /// A longer wait for a rate limit is taken outside the program, where it counts against no timeout.
 const BRIEF_MS: u64 = 2000;
 
+/// A result may name its type after other fields. Messages, which can quote anything, name theirs first.
+const RESULT_LINE: &str = r#"^[{]"(type": ?"result"|[^t].*"type": ?"result")"#;
+
 pub(crate) struct Claude;
 
 impl Adapter for Claude {
@@ -45,7 +48,7 @@ impl Adapter for Claude {
         ]);
         let command = command
             .env_remove("CLAUDECODE")
-            .piped_stdin()
+            .piped_stdin_until(RESULT_LINE)
             .flag("add-dir", Some(scratch.display()))
             .flag("resume", request.session);
         let command = command

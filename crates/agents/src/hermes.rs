@@ -21,7 +21,7 @@ impl Adapter for Hermes {
     }
 
     fn invocation(&self, _: &Request<'_>) -> Invocation {
-        Command::new("hermes").arg("acp").piped_stdin().into()
+        Command::new("hermes").arg("acp").piped_stdin_until(crate::acp::LAST_LINE).into()
     }
 
     fn parser(&self, request: Option<&Request<'_>>) -> Option<Box<dyn Parser>> {

@@ -1,7 +1,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use sandfan_core::{Error, ErrorKind, Progress, Result, Spec, WorkspaceId};
+use sandfan_core::{Error, ErrorKind, Jobs, Progress, Result, Spec, WorkspaceId};
 use sandfan_git::{Code, CodeIn};
 use sandfan_process::IdLocks;
 
@@ -48,17 +48,17 @@ impl<V: Vendor> Fleet<V> {
         cancel.unless(self.vendor().prepare(spec)).await?;
         let mut is_replacement = false;
         loop {
-            let sandbox = match self.launch(spec, turn.clone()).await? {
-                Launched::New(machine) => Sandbox::new(self, machine, id),
+            let (sandbox, is_used) = match self.launch(spec, turn.clone()).await? {
+                Launched::New(machine) => (Sandbox::new(self, machine, id), false),
                 Launched::Found(machine) => match Sandbox::new(self, machine, id) {
                     // A failure here says nothing about what the machine holds, so it stays.
                     sandbox if sandbox.is_ready().await? => return Ok(sandbox),
-                    half_made => half_made,
+                    half_made => (half_made, true),
                 },
             };
             let (error, is_wedged) = match cancel.unless(sandbox.machine().boot(spec)).await {
                 Err(error) => (error.clone(), matches!(error.kind(), ErrorKind::Timeout | ErrorKind::Quota)),
-                Ok(()) => match cancel.unless(furnish(&sandbox, &code)).await {
+                Ok(()) => match cancel.unless(furnish(&sandbox, &code, is_used)).await {
                     Ok(()) => return Ok(sandbox),
                     Err(error) => (error, false),
                 },
@@ -89,7 +89,16 @@ impl<V: Vendor> Fleet<V> {
 
     /// [`Provider::attach`](sandfan_core::Provider::attach).
     pub async fn attach(&self, id: &WorkspaceId) -> Result<Sandbox<V>> {
-        match self.vendor().reach(id).await?.map(|machine| Sandbox::new(self, machine, id)) {
+        self.open(id, self.vendor().reach(id).await?).await
+    }
+
+    /// [`Provider::reopen`](sandfan_core::Provider::reopen).
+    pub async fn reopen(&self, spec: &Spec) -> Result<Sandbox<V>> {
+        self.open(spec.get_id(), self.0.queue.pass(spec, || self.vendor().reopen(spec)).await?).await
+    }
+
+    async fn open(&self, id: &WorkspaceId, machine: Option<V::Machine>) -> Result<Sandbox<V>> {
+        match machine.map(|machine| Sandbox::new(self, machine, id)) {
             Some(sandbox) if sandbox.is_ready().await? => Ok(sandbox),
             _ => Err(Error::new(ErrorKind::NotFound, format!("there is no workspace {id}"))),
         }
@@ -106,7 +115,11 @@ impl<V: Vendor> Fleet<V> {
     }
 }
 
-async fn furnish<V: Vendor>(sandbox: &Sandbox<V>, code: &Code) -> Result<()> {
+async fn furnish<V: Vendor>(sandbox: &Sandbox<V>, code: &Code, is_used: bool) -> Result<()> {
+    // The checkout of a create that was cut short may still be running.
+    if is_used {
+        sandbox.launcher().kill_all().await?;
+    }
     code.install(sandbox.launcher()).await?;
     sandbox.mark_ready().await
 }

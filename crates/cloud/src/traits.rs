@@ -26,6 +26,14 @@ macro_rules! implement_traits {
                     self.0.vendor().has_secrets()
                 }
 
+                fn is_local(&self) -> bool {
+                    false
+                }
+
+                fn expiry(&self, spec: &Spec) -> Option<std::time::Duration> {
+                    self.0.vendor().expiry(spec)
+                }
+
                 async fn check(&self) -> Result<()> {
                     self.0.vendor().check().await
                 }
@@ -40,6 +48,10 @@ macro_rules! implement_traits {
 
                 async fn attach(&self, id: &WorkspaceId) -> Result<AnyWorkspace> {
                     self.0.attach(id).await.map($workspace).map(AnyWorkspace::new)
+                }
+
+                async fn reopen(&self, spec: &Spec) -> Result<AnyWorkspace> {
+                    self.0.reopen(spec).await.map($workspace).map(AnyWorkspace::new)
                 }
 
                 async fn remove(&self, id: &WorkspaceId) -> Result<()> {

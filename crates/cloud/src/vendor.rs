@@ -1,5 +1,5 @@
 use std::path::PathBuf;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use sandfan_core::{
     Capabilities, Checkpoints, Endpoint, Error, ErrorKind, Pause, Result, Snapshots, Spec, WorkspaceId, WorkspaceInfo,
@@ -29,6 +29,11 @@ pub trait Vendor: Send + Sync + 'static {
         Ok(())
     }
 
+    /// See [`Provider::expiry`](sandfan_core::Provider::expiry).
+    fn expiry(&self, _spec: &Spec) -> Option<Duration> {
+        None
+    }
+
     /// See [`Provider::check`](sandfan_core::Provider::check).
     async fn check(&self) -> Result<()>;
 
@@ -45,6 +50,11 @@ pub trait Vendor: Send + Sync + 'static {
 
     /// Returns the machine for `id`, woken if need be.
     async fn reach(&self, id: &WorkspaceId) -> Result<Option<Self::Machine>>;
+
+    /// See [`Provider::reopen`](sandfan_core::Provider::reopen).
+    async fn reopen(&self, spec: &Spec) -> Result<Option<Self::Machine>> {
+        self.reach(spec.get_id()).await
+    }
 
     /// See [`Provider::list`](sandfan_core::Provider::list). It wakes nothing.
     async fn list(&self) -> Result<Vec<WorkspaceInfo>>;

@@ -26,6 +26,7 @@ pub struct Command {
     env: BTreeMap<String, EnvValue>,
     cwd: Option<PathBuf>,
     stdin: Stdin,
+    last_line: Option<String>,
     timeout: Option<Duration>,
     output_limit: usize,
 }
@@ -79,6 +80,7 @@ impl Command {
             env: BTreeMap::new(),
             cwd: None,
             stdin: Stdin::Empty,
+            last_line: None,
             timeout: None,
             output_limit: Self::DEFAULT_OUTPUT_LIMIT,
         }
@@ -133,6 +135,14 @@ impl Command {
         self
     }
 
+    /// Like [`piped_stdin`](Self::piped_stdin), for a [job](crate::Jobs) that must be able to end with
+    /// nobody attached. Its stdin also closes ten seconds after it has printed a line that matches
+    /// `last_line`, a POSIX extended regular expression.
+    pub fn piped_stdin_until(mut self, last_line: impl Into<String>) -> Self {
+        self.last_line = Some(last_line.into());
+        self.piped_stdin()
+    }
+
     /// Stops the command's process tree after `limit`: `TERM`, two seconds' grace, then `KILL`.
     pub fn timeout(mut self, limit: Duration) -> Self {
         self.timeout = Some(limit);
@@ -163,6 +173,11 @@ impl Command {
     /// What the command reads.
     pub fn get_stdin(&self) -> &Stdin {
         &self.stdin
+    }
+
+    /// What was given to [`piped_stdin_until`](Self::piped_stdin_until).
+    pub fn get_last_line(&self) -> Option<&str> {
+        self.last_line.as_deref()
     }
 
     /// The time limit, if one was set.
@@ -200,6 +215,7 @@ impl Command {
             Self::validate_env_name(name)?;
             admit(&|| format!("the variable {name}"), value.expose().unwrap_or_default(), name.len() + 1)?;
         }
+        admit(&|| "the last line's pattern".into(), self.get_last_line().unwrap_or_default().as_bytes(), 0)?;
         let cwd = self.cwd.as_deref().map_or(OsStr::new(""), Path::as_os_str);
         admit(&|| "the working directory".into(), cwd.as_encoded_bytes(), 0)
     }

@@ -22,6 +22,8 @@ pub enum ErrorKind {
     WorkspaceLost,
     /// The provider took the workspace's machine back, and it is gone. A new one may fare better.
     Preempted,
+    /// A job [died with no status](crate::JobEnd::Lost). Its workspace is still there.
+    Lost,
     /// Too many requests.
     RateLimited,
     /// The account has no room for another workspace.

@@ -1,6 +1,7 @@
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
@@ -30,6 +31,17 @@ pub trait Provider: Send + Sync + 'static {
         false
     }
 
+    /// Whether code that is put in its workspaces stays on this machine. It uses no network.
+    fn is_local(&self) -> bool {
+        false
+    }
+
+    /// How long a workspace made from `spec` lasts if nothing renews it, where its work would go
+    /// with it. `None` if it never expires, or honours [`Spec::collect_within`].
+    fn expiry(&self, _spec: &Spec) -> Option<Duration> {
+        None
+    }
+
     /// Checks that the backend can be reached and accepts our credentials. Creates nothing.
     async fn check(&self) -> Result<()>;
 
@@ -42,6 +54,12 @@ pub trait Provider: Send + Sync + 'static {
 
     /// Returns a new handle to a workspace, or fails with [`NotFound`](crate::ErrorKind::NotFound).
     async fn attach(&self, id: &WorkspaceId) -> Result<AnyWorkspace>;
+
+    /// Like [`attach`](Self::attach), for the spec's id. A workspace that has given its machine back
+    /// gets the one that `spec` asks for, where `attach` may give it the least that can read its files.
+    async fn reopen(&self, spec: &Spec) -> Result<AnyWorkspace> {
+        self.attach(spec.get_id()).await
+    }
 
     /// Destroys a workspace, also a half-made one. It is not an error if there is none.
     async fn remove(&self, id: &WorkspaceId) -> Result<()>;
@@ -123,6 +141,14 @@ impl Provider for AnyProvider {
         self.0.has_secrets()
     }
 
+    fn is_local(&self) -> bool {
+        self.0.is_local()
+    }
+
+    fn expiry(&self, spec: &Spec) -> Option<Duration> {
+        self.0.expiry(spec)
+    }
+
     async fn check(&self) -> Result<()> {
         self.0.check().await.map_err(|error| error.during(self.kind(), "check"))
     }
@@ -137,6 +163,10 @@ impl Provider for AnyProvider {
 
     async fn attach(&self, id: &WorkspaceId) -> Result<AnyWorkspace> {
         self.0.attach(id).await.map_err(|error| error.during(self.kind(), "attach"))
+    }
+
+    async fn reopen(&self, spec: &Spec) -> Result<AnyWorkspace> {
+        self.0.reopen(spec).await.map_err(|error| error.during(self.kind(), "attach"))
     }
 
     async fn remove(&self, id: &WorkspaceId) -> Result<()> {

@@ -154,20 +154,25 @@ pub struct Spec {
     labels: Labels,
     resources: Resources,
     lifetime: Option<Duration>,
+    collect_within: Option<Duration>,
     snapshot: Option<String>,
     cancel: Cancel,
     progress: Arc<dyn Fn(Progress) + Send + Sync>,
 }
 
 impl Spec {
+    /// The [owner](WorkspaceId::generate) of the id that a new spec has.
+    pub const DEFAULT_OWNER: &str = "library";
+
     /// Describes a workspace that starts from `source`, with a new id.
     pub fn new(source: Source) -> Self {
         Self {
-            id: WorkspaceId::generate("library"),
+            id: WorkspaceId::generate(Self::DEFAULT_OWNER),
             source,
             labels: Labels::default(),
             resources: Resources::default(),
             lifetime: None,
+            collect_within: None,
             snapshot: None,
             cancel: Cancel::new(),
             progress: Arc::new(drop),
@@ -235,6 +240,14 @@ impl Spec {
         self
     }
 
+    /// Asks that, if its jobs end while no process holds a handle to it, the workspace stop billing for
+    /// compute and keep its files and jobs' output for at least this long. Its other processes may end.
+    /// A provider that cannot do so says how long there is instead, in [`expiry`](crate::Provider::expiry).
+    pub fn collect_within(mut self, time: Duration) -> Self {
+        self.collect_within = Some(time);
+        self
+    }
+
     /// Starts from a [snapshot](crate::Snapshot). Its work tree is moved to the source, and keeps
     /// its ignored files.
     pub fn snapshot(mut self, name: impl Into<String>) -> Self {
@@ -278,6 +291,11 @@ impl Spec {
     /// The least lifetime, if one was set.
     pub fn get_lifetime(&self) -> Option<Duration> {
         self.lifetime
+    }
+
+    /// How long it is to stay collectable, if that was set.
+    pub fn get_collect_within(&self) -> Option<Duration> {
+        self.collect_within
     }
 
     /// The snapshot to start from, if any.

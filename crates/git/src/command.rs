@@ -72,7 +72,7 @@ impl Git {
         command.env("GIT_OPTIONAL_LOCKS", "0").arg("-C").arg(folder);
         command.args(OVERRIDES.iter().flat_map(|setting| ["-c", setting])).args(verb.split(' '));
         // In a group of its own, git finishes saving although the user presses Ctrl-C.
-        command.process_group(0).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command.process_group(0).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         Self { command, verb, input: None }
     }
 
@@ -93,12 +93,18 @@ impl Git {
 
     pub(crate) fn input(mut self, input: impl Into<Payload>) -> Self {
         self.input = Some(input.into());
+        self.command.stdin(Stdio::piped());
         self
+    }
+
+    /// Shares a lock with git, so that it is held until git is done even if we are killed.
+    pub(crate) fn holding(mut self, lock: &File) -> Result<Self> {
+        self.command.stdin(lock.try_clone().context(|| "cannot share a lock")?);
+        Ok(self)
     }
 
     pub(crate) async fn outcome(mut self) -> Result<Outcome> {
         tracing::debug!(verb = self.verb, "git");
-        self.command.stdin(if self.input.is_some() { Stdio::piped() } else { Stdio::null() });
         let mut child = self.command.spawn().map_err(|error| match error.kind() {
             io::ErrorKind::NotFound => {
                 Error::new(ErrorKind::ProgramNotFound, "git is not on PATH: install git 2.31 or later")

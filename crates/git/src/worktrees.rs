@@ -9,7 +9,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use sandfan_core::{Context, Error, ObjectId, Result, random_token};
+use sandfan_core::{Context, Error, ObjectId, Result, digest};
 use sandfan_process::Layout;
 use tokio::sync::Semaphore;
 
@@ -17,12 +17,14 @@ use crate::Repo;
 use crate::command::blocking;
 use crate::listing::path_of;
 
+const LOCK: &str = "sandfan/worktrees.lock";
+
 /// Waiting for a file lock takes a thread, so only a few wait at a time.
 static WAITERS: LazyLock<Semaphore> = LazyLock::new(|| Semaphore::new(4));
 
 async fn lock(common_dir: &Path) -> Result<File> {
     let _turn = WAITERS.acquire().await;
-    let path = common_dir.join("sandfan/worktrees.lock");
+    let path = common_dir.join(LOCK);
     let message = format!("cannot lock {}", path.display());
     let lock = blocking(move || {
         fs::create_dir_all(path.parent().unwrap_or(&path))?;
@@ -58,7 +60,7 @@ impl Repo {
         // In a task of its own, the lock stays held until git is done, even if our caller gives up.
         let register = tokio::spawn(async move {
             let lock = lock(&common_dir).await?;
-            let added = add.run().await;
+            let added = async { add.holding(&lock)?.run().await }.await;
             unlock(lock);
             added?;
             let record = find_record(&common_dir, layout.work()).ok_or(io::ErrorKind::NotFound.into());
@@ -72,16 +74,23 @@ impl Repo {
     /// Makes the repository whose [`common_dir`](Self::common_dir) is given forget the worktree at
     /// `work`. It is not an error if either is gone. The files stay.
     pub async fn forget_worktree(common_dir: &Path, work: &Path) -> Result<()> {
-        if !common_dir.join("worktrees").exists() {
+        if !common_dir.join(LOCK).exists() {
             return Ok(());
         }
-        let trash = common_dir.join(format!("sandfan/trash-{}", random_token(6)));
+        // Its name lets a repeat finish a removal that was cut short.
+        let trash = common_dir.join(format!("sandfan/trash-{}", digest(work.as_os_str().as_encoded_bytes(), 8)));
         let lock = lock(common_dir).await?;
-        let moved = find_record(common_dir, work).map(|record| fs::rename(record, &trash)).transpose();
+        let discard = |record| {
+            fs::remove_dir_all(&trash).ok();
+            fs::rename(record, &trash)
+        };
+        let moved = find_record(common_dir, work).map(discard).transpose();
         fs::remove_dir(common_dir.join("worktrees")).ok();
         unlock(lock);
-        let remove =
-            async { if moved?.is_some() { blocking(move || fs::remove_dir_all(trash)).await } else { Ok(()) } };
+        let remove = blocking(move || match moved.and_then(|_| fs::remove_dir_all(trash)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            removed => removed,
+        });
         remove.await.context(|| format!("cannot unregister the worktree {}", work.display()))
     }
 }

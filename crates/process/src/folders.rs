@@ -55,10 +55,11 @@ impl Folders {
     {
         let (id, labels) = (spec.get_id(), spec.get_labels());
         let _turn = self.creating.lock(id).await;
-        let claim = self.script(id, include_str!("sh/claim_folder.sh")).await?;
+        let launcher = self.launcher(id).await?;
+        let claim = self.script(id, "sf_kill_all() {").await?.join(&launcher.killer(false)).then("}");
+        let claim = claim.then(include_str!("sh/claim_folder.sh"));
         let claim = claim.var("agent", labels.agent.as_deref().unwrap_or("-"));
         let claim = claim.var("name", labels.name.as_deref().unwrap_or("-"));
-        let launcher = self.launcher(id).await?;
         if &self.shell.run(&claim).await?[..] == b"ready" {
             return Ok(launcher);
         }

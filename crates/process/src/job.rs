@@ -79,6 +79,7 @@ impl SpooledJob {
             .var("sf_token", token)
             .var("sf_spool_blocks", (Job::SPOOL_LIMIT / 512 + 1).to_string())
             .flag("sf_piped", matches!(command.get_stdin(), Stdin::Piped))
+            .var("sf_last_line", command.get_last_line().unwrap_or_default())
             .join(&self.located())
             .join(&self.launcher.describe(command, "sf_linger() { :; }"));
         if let Stdin::Bytes(bytes) = command.get_stdin() {

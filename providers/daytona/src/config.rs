@@ -23,9 +23,10 @@ pub struct DaytonaConfig {
     /// How long a sandbox lasts if its spec does not say. One hour by default.
     #[serde(deserialize_with = "settings::duration")]
     pub lifetime: Duration,
-    /// What becomes of a sandbox whose time is up. By default it is deleted. Pausing makes sandboxes
-    /// persistent in Daytona's sense, and one that is paused stays until it is destroyed.
-    pub on_expiry: OnExpiry,
+    /// What becomes of a sandbox whose time is up. By default it is deleted, unless it has no GPU and is
+    /// [to be collected](sandfan_core::Spec::collect_within). Pausing makes sandboxes persistent in
+    /// Daytona's sense, and one that is paused stays until it is destroyed.
+    pub on_expiry: Option<OnExpiry>,
     /// How long a sandbox may take to start before it is replaced. Ten minutes by default.
     #[serde(deserialize_with = "settings::duration")]
     pub start_timeout: Duration,
@@ -71,7 +72,7 @@ impl Default for DaytonaConfig {
             region,
             folder: "/var/tmp/sandfan".into(),
             lifetime: Duration::from_secs(3600),
-            on_expiry: OnExpiry::Delete,
+            on_expiry: None,
             start_timeout: Duration::from_secs(600),
             link_lifetime: DAY,
             allow,

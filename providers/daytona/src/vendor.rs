@@ -47,8 +47,10 @@ impl Daytona {
         self.known.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn pauses(&self) -> bool {
-        self.config.on_expiry == OnExpiry::Pause
+    /// A sandbox with a GPU cannot be persistent, which pausing needs.
+    fn pauses(&self, spec: &Spec) -> bool {
+        let is_asked = spec.get_collect_within().is_some() && spec.get_resources().gpu.is_none();
+        self.config.on_expiry.map_or(is_asked, |action| action == OnExpiry::Pause)
     }
 
     fn lifetime(&self, spec: &Spec) -> Duration {
@@ -75,7 +77,7 @@ impl Daytona {
             "labels": self.tags(spec),
             "lifecycle_policy": {
                 "timeout_seconds": seconds(self.lifetime(spec)),
-                "on_timeout": if self.pauses() { "pause" } else { "delete" },
+                "on_timeout": if self.pauses(spec) { "pause" } else { "delete" },
                 "idle_expiry_seconds": -1,
             },
             // Later than our own limit, at which a sandbox is replaced.
@@ -84,7 +86,7 @@ impl Daytona {
         let mut set = |fields: &[&str], value: Option<Value>| {
             fields.iter().zip(value.iter().cycle()).for_each(|(field, value)| body[field] = value.clone());
         };
-        set(&["persistent"], self.pauses().then_some(true.into()));
+        set(&["persistent"], self.pauses(spec).then_some(true.into()));
         set(&["region_id"], self.config.region.as_deref().map(Into::into));
         // One of Daytona's cores is two CPUs.
         set(&["cpu", "cores_max"], cpus.map(|cpus| (cpus / 2.0).into()));
@@ -182,13 +184,16 @@ impl Vendor for Daytona {
 
     fn capabilities(&self) -> Capabilities {
         use Capability::{Gpu, Isolation, Limits, NetworkPolicy, Pause, Ports, PreviewUrl, Pty, Snapshot};
-        // A sandbox with a GPU cannot be persistent, which pausing needs.
-        [Isolation, Limits, Pty, Ports, PreviewUrl, NetworkPolicy, Snapshot, if self.pauses() { Pause } else { Gpu }]
-            .into()
+        let either = if self.config.on_expiry == Some(OnExpiry::Pause) { Pause } else { Gpu };
+        [Isolation, Limits, Pty, Ports, PreviewUrl, NetworkPolicy, Snapshot, either].into()
     }
 
     fn validate(&self, spec: &Spec) -> Result<()> {
         check_whole_cpus("Daytona", spec)
+    }
+
+    fn expiry(&self, spec: &Spec) -> Option<Duration> {
+        (!self.pauses(spec)).then(|| self.lifetime(spec))
     }
 
     async fn check(&self) -> Result<()> {

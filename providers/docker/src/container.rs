@@ -138,8 +138,16 @@ pub(crate) async fn start(
     spec: &Spec,
 ) -> Result<String> {
     let options = CreateContainerOptions { name: Some(format!("{}.new", spec.get_id())), ..Default::default() };
-    let created =
-        client.create_container(Some(options), describe(config, blueprint, spec)).await.to("create a container")?;
+    let (body, mut tries) = (describe(config, blueprint, spec), 0);
+    let created = loop {
+        match client.create_container(Some(options.clone()), body.clone()).await {
+            // The daemon is still carrying out the create of a process that was killed.
+            Err(error) if status(&error) == Some(409) && tries < 50 => tries += 1,
+            created => break created.to("create a container")?,
+        }
+        tokio::time::sleep(Duration::from_millis(50) * tries).await;
+        remove(client, spec.get_id()).await?;
+    };
     for warning in created.warnings {
         // With no cgroup for a limit, the daemon drops it and only says so here.
         if warning.contains("discarded") && !warning.contains("PIDs") {

@@ -80,7 +80,18 @@ fn usual_sockets() -> Vec<PathBuf> {
     sockets.chain(in_runtime("podman/podman.sock")).chain(["/run/podman/podman.sock".into()]).collect()
 }
 
+fn is_on_this_machine(host: &str) -> bool {
+    let (scheme, rest) = host.split_once("://").unwrap_or(("tcp", host));
+    let (name, port) = rest.trim_end_matches('/').rsplit_once(':').unwrap_or_default();
+    scheme == "unix" || (["127.0.0.1", "localhost", "[::1]"].contains(&name) && port.parse::<u16>().is_ok())
+}
+
 impl Daemon {
+    /// Whether [`connect`](Self::connect) would find one on this machine.
+    pub(crate) fn would_be_local(configured: Option<&str>) -> bool {
+        chosen(configured).is_ok_and(|address| address.is_none_or(|address| is_on_this_machine(&address.host)))
+    }
+
     pub(crate) async fn connect(configured: Option<&str>) -> Result<Self> {
         match chosen(configured)? {
             Some(address) => Self::at(&address).await,
@@ -133,9 +144,7 @@ impl Daemon {
                 format!("the daemon at {place} speaks API {}: it needs Docker 20.10 or later", client.client_version());
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
-        let is_local =
-            scheme == "unix" || ["127.0.0.1:", "localhost:", "[::1]:"].iter().any(|name| rest.starts_with(name));
-        Ok(Self { client, is_local })
+        Ok(Self { client, is_local: is_on_this_machine(host) })
     }
 }
 

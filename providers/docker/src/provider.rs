@@ -188,6 +188,10 @@ impl Provider for DockerProvider {
         }
     }
 
+    fn is_local(&self) -> bool {
+        Daemon::would_be_local(self.0.config.host.as_deref())
+    }
+
     async fn check(&self) -> Result<()> {
         self.daemon().await?;
         self.devcontainer().await.map(drop)

@@ -64,7 +64,7 @@ impl E2b {
             "timeout": seconds(self.lifetime(spec)),
             "metadata": self.tags(spec),
             "autoPause": self.config.on_expiry == OnExpiry::Pause,
-            "pausedRetentionSeconds": seconds(PAUSED_RETENTION),
+            "pausedRetentionSeconds": seconds(spec.get_collect_within().unwrap_or_default().max(PAUSED_RETENTION)),
             // Otherwise anyone who learns the id reaches every server that an agent starts.
             "network": { "allowPublicTraffic": !resources.ports.is_empty() },
         });
@@ -152,6 +152,10 @@ impl Vendor for E2b {
 
     fn validate(&self, spec: &Spec) -> Result<()> {
         check_whole_cpus("E2B", spec)
+    }
+
+    fn expiry(&self, spec: &Spec) -> Option<Duration> {
+        (self.config.on_expiry != OnExpiry::Pause).then(|| self.lifetime(spec))
     }
 
     async fn check(&self) -> Result<()> {

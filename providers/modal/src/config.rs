@@ -34,6 +34,10 @@ pub struct ModalConfig {
     /// waited this long is replaced by a new one, at the back of the line. 15 minutes by default.
     #[serde(deserialize_with = "settings::duration")]
     pub queue_allowance: Duration,
+    /// How long a sandbox that is [to be collected](sandfan_core::Spec::collect_within) waits, with no job
+    /// and no client, before it moves its files to a volume and exits. One minute by default.
+    #[serde(deserialize_with = "settings::duration")]
+    pub park_after: Duration,
     /// If not empty, the only domains and IPv4 blocks that commands may connect to.
     pub allow: Vec<String>,
     /// GPU types that Modal has and this version does not know.
@@ -115,6 +119,7 @@ impl Default for ModalConfig {
             tags,
             lifetime: Duration::from_secs(4 * 3600),
             queue_allowance: Duration::from_secs(15 * 60),
+            park_after: Duration::from_secs(60),
             allow,
             extra_gpus,
             creates_per_second: 4.0,

@@ -23,6 +23,7 @@ mod control;
 mod definition;
 mod images;
 mod machine;
+mod parking;
 mod router;
 mod rpc;
 mod transport;

@@ -1,6 +1,6 @@
 //! One sandbox: its start, its end, its ports and its disk.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use sandfan_cloud::settings::time_until;
@@ -14,7 +14,7 @@ use tokio::time::Instant;
 use crate::control::{Control, uuid};
 use crate::router::Router;
 use crate::wire::*;
-use crate::{ModalConfig, definition, images};
+use crate::{ModalConfig, definition, images, parking};
 
 /// Everything in a sandbox runs as root.
 pub(crate) const FOLDER: &str = "/root/sandfan";
@@ -37,6 +37,7 @@ struct Shared {
     id: String,
     layout: Layout,
     until: Option<SystemTime>,
+    parks: bool,
     router: OnceCell<Router>,
     /// Why it is gone, once it is.
     ending: OnceCell<Error>,
@@ -58,10 +59,35 @@ fn why_it_ended(status: &SandboxStatus) -> Option<Error> {
     })
 }
 
+/// Keeps a sandbox from parking, for as long as there is a handle to it.
+async fn attend(machine: Weak<Shared>, pause: Duration) {
+    loop {
+        tokio::time::sleep(pause).await;
+        let Some(machine) = machine.upgrade().map(ModalMachine) else { return };
+        let greeted = tokio::time::timeout(pause * 2, machine.start(parking::greeting())).await;
+        if matches!(greeted, Ok(Err(error)) if error.kind().is_gone()) {
+            return;
+        }
+    }
+}
+
 impl ModalMachine {
     pub(crate) fn new(control: Arc<Control>, config: Arc<ModalConfig>, id: String, tags: &Tags) -> Self {
         let (layout, until) = (tags.layout(FOLDER), tags.get(UNTIL_TAG).and_then(|text| time(text.parse().ok()?)));
-        Self(Arc::new(Shared { control, config, id, layout, until, router: OnceCell::new(), ending: OnceCell::new() }))
+        let pause = tags.get(parking::PARK_TAG).and_then(|text| text.parse::<u32>().ok());
+        let (parks, (router, ending)) = (pause.is_some(), Default::default());
+        let shared = Arc::new(Shared { control, config, id, layout, until, parks, router, ending });
+        pause.map(|seconds| tokio::spawn(attend(Arc::downgrade(&shared), Duration::from_secs(seconds.max(1).into()))));
+        Self(shared)
+    }
+
+    pub(crate) fn parks(&self) -> bool {
+        self.0.parks
+    }
+
+    /// Waits until its files are in place. If it is parking, this fails once it has gone.
+    pub(crate) async fn wake(&self) -> Result<()> {
+        if self.parks() { self.run(parking::greeting()).await.map(drop) } else { Ok(()) }
     }
 
     /// The way to its commands. It waits for as long as Modal keeps the sandbox in its queue.

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use futures::{Stream, StreamExt, stream};
 use sandfan_cloud::{Machine, Relay, RemoteInput, channel_of_calls, input_path, lost};
 use sandfan_core::{Error, ErrorKind, Payload, Result, async_trait, random_token};
-use sandfan_process::{Channel, Frame, Transport};
+use sandfan_process::{Channel, Frame, Quirks, Transport};
 use tokio::sync::Mutex;
 use tonic::{Code, Status, Streaming};
 
@@ -232,18 +232,36 @@ impl RemoteInput for Shell {
         if has_ended {
             return Ok(());
         }
-        tokio::try_join!(self.close(), Exec::start(&self.exec.0.machine, self.relay.release(), false)).map(drop)
+        tokio::try_join!(self.close(), self.exec.0.machine.start(self.relay.release())).map(drop)
+    }
+}
+
+impl ModalMachine {
+    /// Starts a command whose output nobody needs.
+    pub(crate) async fn start(&self, argv: Vec<String>) -> Result<()> {
+        Exec::start(self, argv, false).await.map(drop)
+    }
+
+    /// Runs such a command, and returns its exit code.
+    pub(crate) async fn run(&self, argv: Vec<String>) -> Result<i32> {
+        Exec::start(self, argv, false).await?.wait().await
     }
 }
 
 #[async_trait]
 impl Transport for ModalMachine {
+    fn quirks(&self) -> Quirks {
+        let mut quirks = Quirks::default();
+        quirks.beside_jobs = self.parks().then_some(crate::parking::BESIDE_JOBS);
+        quirks
+    }
+
     async fn open(&self) -> Result<Channel> {
         let (relay, machine) = (Relay::new(&self.layout()), self.clone());
         let exec = Exec::start(self, relay.command(), true).await?;
         let report = move |argv| {
             let machine = machine.clone();
-            async move { Exec::start(&machine, argv, false).await.map(drop) }
+            async move { machine.start(argv).await }
         };
         let frames = relay.meter(exec.frames(), report);
         Ok(channel_of_calls(Shell { exec, relay }, frames))

@@ -2,12 +2,12 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use futures::future::try_join_all;
-use sandfan_cloud::{Launched, Once, Tags, Vendor, all_pages};
+use sandfan_cloud::{Launched, Once, Tags, Vendor, all_pages, lost};
 use sandfan_core::{
-    Capabilities, Capability, Error, ErrorKind, Result, Snapshots, Spec, WorkspaceId, WorkspaceInfo, WorkspaceStatus,
+    Capabilities, Capability, Error, ErrorKind, Network, Progress, Result, Snapshots, Source, Spec, WorkspaceId, WorkspaceInfo, WorkspaceStatus,
     async_trait,
 };
 use sandfan_http::Pacer;
@@ -17,11 +17,14 @@ use tonic::Code;
 use crate::control::Control;
 use crate::definition::{self, Shared};
 use crate::machine::{FOLDER, ModalMachine, UNTIL_TAG};
+use crate::parking::{self, PARK_TAG, Shelves};
 use crate::wire::*;
 use crate::{KIND, ModalConfig, images, rpc};
 
 /// The longest value that Modal's SDK allows in an app's tags.
 const MAX_TAG: usize = 63;
+/// How often to ask, a second apart, for the name of a sandbox that has just parked.
+const MAX_ASKS: u32 = 60;
 
 pub(crate) struct Modal {
     config: Arc<ModalConfig>,
@@ -123,65 +126,17 @@ impl Modal {
         Ok(self.live(control, entry).await?.filter(|live| live.tags.id().as_ref() == Some(id)))
     }
 
-    fn machine(&self, control: &Arc<Control>, live: Live) -> ModalMachine {
-        ModalMachine::new(control.clone(), self.config.clone(), live.id, &live.tags)
-    }
-}
-
-fn missing(what: &str, name: &str) -> Error {
-    Error::new(ErrorKind::NotFound, format!("Modal has no {what} `{name}`: make it with `modal {what} create {name}`"))
-}
-
-async fn secret(control: &Control, name: &str) -> Result<String> {
-    let request = SecretGetOrCreateRequest { deployment_name: name.into(), environment_name: control.environment() };
-    Ok(control.call_if_there(request).await?.ok_or_else(|| missing("secret", name))?.secret_id)
-}
-
-async fn volume(control: &Control, path: &str, name: &str) -> Result<VolumeMount> {
-    let request = VolumeGetOrCreateRequest { deployment_name: name.into(), environment_name: control.environment() };
-    let volume_id = control.call_if_there(request).await?.ok_or_else(|| missing("volume", name))?.volume_id;
-    Ok(VolumeMount { volume_id, mount_path: path.into(), allow_background_commits: true })
-}
-
-#[async_trait]
-impl Vendor for Modal {
-    const KIND: &'static str = KIND;
-    type Machine = ModalMachine;
-
-    /// Modal has no call that resizes a terminal.
-    fn has_secrets(&self) -> bool {
-        !self.config.secrets.is_empty()
-    }
-
-    fn capabilities(&self) -> Capabilities {
-        use Capability::{Gpu, Isolation, Limits, NetworkPolicy, Ports, PreviewUrl, Snapshot};
-        [Isolation, Limits, Gpu, Ports, PreviewUrl, NetworkPolicy, Snapshot].into()
-    }
-
-    fn validate(&self, spec: &Spec) -> Result<()> {
-        definition::validate(&self.config, spec)
-    }
-
-    async fn check(&self) -> Result<()> {
-        let control = self.control().await?;
-        if self.config.secrets.is_empty() && self.config.volumes.is_empty() {
-            return control.call(AuthTokenGetRequest {}).await.map(drop);
-        }
-        // So that a missing one is named before any task starts. The app that this makes costs nothing.
-        self.shared().await.map(drop)
-    }
-
-    async fn prepare(&self, spec: &Spec) -> Result<()> {
-        self.shared().await?;
-        self.image(spec).await.map(drop)
-    }
-
-    async fn launch(&self, spec: &Spec) -> Result<Launched<ModalMachine>> {
+    /// With a volume, the sandbox parks there.
+    async fn rent(&self, spec: &Spec, volume_id: Option<String>) -> Result<Launched<ModalMachine>> {
         let (control, id, shared) = (self.control().await?, spec.get_id(), self.shared().await?);
-        let definition = definition::define(&self.config, &shared, self.image(spec).await?, spec);
+        let mut definition = definition::define(&self.config, &shared, self.image(spec).await?, spec);
         let until = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
             + u64::from(definition.timeout_secs);
-        let tags = Tags::new(spec).with(UNTIL_TAG, &until.to_string());
+        let mut tags = Tags::new(spec).with(UNTIL_TAG, &until.to_string());
+        if let Some(volume_id) = volume_id {
+            parking::equip(&mut definition, &self.config, volume_id, until);
+            tags = tags.with(PARK_TAG, &parking::pause(&self.config).to_string());
+        }
         let tags = self.config.tags.iter().fold(tags, |tags, (key, value)| tags.with(key, value));
         let sent = tags.iter().filter(|(_, value)| value.len() <= MAX_TAG).map(tag).collect();
         let request = SandboxCreateRequest { app_id: shared.app_id, definition: Some(definition), tags: sent };
@@ -208,9 +163,123 @@ impl Vendor for Modal {
         Ok(Launched::of(self.machine(control, live), is_new))
     }
 
-    async fn reach(&self, id: &WorkspaceId) -> Result<Option<ModalMachine>> {
+    /// Whether the spec's id surely has neither a sandbox nor parked files.
+    async fn is_unknown(&self, spec: &Spec) -> bool {
+        let Ok(control) = self.control().await else { return false };
+        matches!(self.look_up(control, spec.get_id()).await, Ok(None))
+            && matches!(Shelves::new(control, &self.config).holds(spec.get_id()).await, Ok(false))
+    }
+
+    fn machine(&self, control: &Arc<Control>, live: Live) -> ModalMachine {
+        ModalMachine::new(control.clone(), self.config.clone(), live.id, &live.tags)
+    }
+}
+
+fn missing(what: &str, name: &str) -> Error {
+    Error::new(ErrorKind::NotFound, format!("Modal has no {what} `{name}`: make it with `modal {what} create {name}`"))
+}
+
+async fn secret(control: &Control, name: &str) -> Result<String> {
+    let request = SecretGetOrCreateRequest { deployment_name: name.into(), environment_name: control.environment() };
+    Ok(control.call_if_there(request).await?.ok_or_else(|| missing("secret", name))?.secret_id)
+}
+
+async fn volume(control: &Control, path: &str, name: &str) -> Result<VolumeMount> {
+    let (deployment_name, environment_name) = (name.into(), control.environment());
+    let request = VolumeGetOrCreateRequest { deployment_name, environment_name, ..Default::default() };
+    let volume_id = control.call_if_there(request).await?.ok_or_else(|| missing("volume", name))?.volume_id;
+    Ok(VolumeMount { volume_id, mount_path: path.into(), allow_background_commits: true })
+}
+
+#[async_trait]
+impl Vendor for Modal {
+    const KIND: &'static str = KIND;
+    type Machine = ModalMachine;
+
+    fn has_secrets(&self) -> bool {
+        !self.config.secrets.is_empty()
+    }
+
+    /// Modal has no call that resizes a terminal.
+    fn capabilities(&self) -> Capabilities {
+        use Capability::{Gpu, Isolation, Limits, NetworkPolicy, Ports, PreviewUrl, Snapshot};
+        [Isolation, Limits, Gpu, Ports, PreviewUrl, NetworkPolicy, Snapshot].into()
+    }
+
+    fn validate(&self, spec: &Spec) -> Result<()> {
+        definition::validate(&self.config, spec)
+    }
+
+    fn expiry(&self, spec: &Spec) -> Option<Duration> {
+        spec.get_collect_within().is_none().then(|| definition::lifetime(&self.config, spec))
+    }
+
+    async fn check(&self) -> Result<()> {
         let control = self.control().await?;
-        Ok(self.look_up(control, id).await?.filter(|live| !live.is_starting).map(|live| self.machine(control, live)))
+        if self.config.secrets.is_empty() && self.config.volumes.is_empty() {
+            return control.call(AuthTokenGetRequest {}).await.map(drop);
+        }
+        // So that a missing one is named before any task starts. The app that this makes costs nothing.
+        self.shared().await.map(drop)
+    }
+
+    async fn prepare(&self, spec: &Spec) -> Result<()> {
+        self.shared().await?;
+        self.image(spec).await.map(drop)
+    }
+
+    async fn launch(&self, spec: &Spec) -> Result<Launched<ModalMachine>> {
+        if spec.get_collect_within().is_none() {
+            return self.rent(spec, None).await;
+        }
+        let shelves = Shelves::new(self.control().await?, &self.config);
+        let volume_id = shelves.make(spec.get_id()).await?;
+        let rent = async {
+            match shelves.is_used(volume_id.clone()).await? {
+                true => Ok(None),
+                false => self.rent(spec, Some(volume_id)).await.map(Some),
+            }
+        };
+        match rent.await {
+            Ok(Some(launched)) => Ok(launched),
+            Ok(None) => self.reopen(spec).await?.map(Launched::Found).ok_or_else(lost),
+            Err(error) => {
+                // A create that is in doubt may yet need its volume.
+                if !matches!(error.kind(), ErrorKind::Transport | ErrorKind::Timeout) && self.is_unknown(spec).await {
+                    shelves.remove(spec.get_id()).await.ok();
+                }
+                Err(error)
+            }
+        }
+    }
+
+    /// With nothing to say what a parked workspace was allowed, it gets no network.
+    async fn reach(&self, id: &WorkspaceId) -> Result<Option<ModalMachine>> {
+        self.reopen(&Spec::new(Source::Empty).id(id.clone()).network(Network::None)).await
+    }
+
+    async fn reopen(&self, spec: &Spec) -> Result<Option<ModalMachine>> {
+        let (control, id) = (self.control().await?, spec.get_id());
+        let (shelves, mut asks) = (Shelves::new(control, &self.config), 0);
+        loop {
+            let machine = match self.look_up(control, id).await? {
+                Some(live) if !live.is_starting => Ok(self.machine(control, live)),
+                _ if !shelves.holds(id).await? => return Ok(None),
+                _ => self.rent(spec, Some(shelves.make(id).await?)).await.map(|rented| {
+                    let (Launched::New(machine) | Launched::Found(machine)) = rented;
+                    spec.report(Progress::Step("waiting for a machine to take up its files".into()));
+                    machine
+                }),
+            };
+            let woken = spec.get_cancel().unless(async { machine.clone()?.wake().await }).await;
+            match woken {
+                Err(error) if asks < MAX_ASKS && (error.kind().is_gone() || error.kind() == ErrorKind::Quota) => {
+                    asks += if error.kind().is_gone() { MAX_ASKS / 3 } else { 1 };
+                    tokio::time::sleep(Duration::from_secs(1)).await;
+                }
+                woken => return woken.and(machine).map(Some),
+            }
+        }
     }
 
     async fn list(&self) -> Result<Vec<WorkspaceInfo>> {
@@ -226,7 +295,12 @@ impl Vendor for Modal {
         });
         let live = try_join_all(entries.await?.into_iter().map(|entry| self.live(control, entry))).await?;
         let status = |live: &Live| if live.is_starting { WorkspaceStatus::Incomplete } else { WorkspaceStatus::Ready };
-        Ok(live.iter().flatten().filter_map(|live| live.tags.info(FOLDER, status(live))).collect())
+        let mut listing = Vec::from_iter(live.iter().flatten().filter_map(|live| live.tags.info(FOLDER, status(live))));
+        let mut parked = Shelves::new(control, &self.config).list().await?;
+        parked.retain(|id| listing.iter().all(|info| info.id != *id));
+        let describe = |id| Tags::new(&Spec::new(Source::Empty).id(id)).info(FOLDER, WorkspaceStatus::Stopped);
+        listing.extend(parked.into_iter().filter_map(describe));
+        Ok(listing)
     }
 
     async fn remove(&self, id: &WorkspaceId) -> Result<()> {
@@ -240,7 +314,7 @@ impl Vendor for Modal {
             control.ended().insert(sandbox_id);
         }
         self.made().remove(id);
-        Ok(())
+        Shelves::new(control, &self.config).remove(id).await
     }
 
     fn snapshots(&self) -> Option<&dyn Snapshots> {

@@ -43,6 +43,9 @@ calls! {
         EnvironmentGetOrCreateRequest -> EnvironmentGetOrCreateResponse,
         SecretGetOrCreateRequest -> SecretGetOrCreateResponse,
         VolumeGetOrCreateRequest -> VolumeGetOrCreateResponse,
+        VolumeListRequest -> VolumeListResponse,
+        VolumeListFiles2Request -> VolumeListFiles2Response,
+        VolumeDeleteRequest -> (),
         ImageGetOrCreateRequest -> ImageGetOrCreateResponse,
         ImageJoinStreamingRequest -> ImageJoinStreamingResponse,
         ImagePublishRequest -> (),
@@ -73,6 +76,7 @@ calls! {
 
 enums! {
     ObjectCreationType { Unspecified = 0, CreateIfMissing = 1 }
+    VolumeFsVersion { Unspecified = 0, V2 = 2 }
     RegistryAuthType { Unspecified = 0, StaticCreds = 4 }
     GenericStatus { Unspecified = 0, Success = 1, Timeout = 4 }
     NetworkAccessType { Unspecified = 0, Open = 1, Blocked = 2, Allowlist = 3 }
@@ -112,8 +116,23 @@ messages! {
     EnvironmentSettings { 1 image_builder_version: String [string] }
     SecretGetOrCreateRequest { 1 deployment_name: String [string], 3 environment_name: String [string] }
     SecretGetOrCreateResponse { 1 secret_id: String [string] }
-    VolumeGetOrCreateRequest { 1 deployment_name: String [string], 3 environment_name: String [string] }
+    VolumeGetOrCreateRequest {
+        1 deployment_name: String [string],
+        3 environment_name: String [string],
+        4 object_creation_type: i32 [enumeration = "ObjectCreationType"],
+        6 version: i32 [enumeration = "VolumeFsVersion"],
+    }
     VolumeGetOrCreateResponse { 1 volume_id: String [string] }
+    VolumeListRequest { 1 environment_name: String [string], 2 pagination: Option<ListPagination> [message, optional] }
+    ListPagination { 1 max_objects: i32 [int32], 2 created_before: f64 [double] }
+    VolumeListResponse { 1 items: Vec<VolumeListItem> [message, repeated] }
+    VolumeListItem { 1 label: String [string], 4 metadata: Option<VolumeMetadata> [message, optional] }
+    VolumeMetadata { 3 creation_info: Option<CreationInfo> [message, optional] }
+    CreationInfo { 1 created_at: f64 [double] }
+    VolumeListFiles2Request { 1 volume_id: String [string], 2 path: String [string] }
+    VolumeListFiles2Response { 1 entries: Vec<FileEntry> [message, repeated] }
+    FileEntry { 1 path: String [string] }
+    VolumeDeleteRequest { 1 volume_id: String [string] }
     ImageGetOrCreateRequest {
         2 image: Option<Image> [message, optional],
         4 app_id: String [string],

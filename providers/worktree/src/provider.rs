@@ -103,7 +103,12 @@ impl WorktreeProvider {
         let named: Vec<_> = [labels.agent.as_deref(), labels.name.as_deref()].into_iter().flatten().collect();
         let short = repository.filter(|_| labels.name.is_some()).and_then(|repository| {
             let claim = NameClaim::new(repository, named.join("-").as_ref(), id);
-            claim.take().then(|| trees::make(&parent.join(named.join("-"))).inspect_err(|_| claim.release()).ok())?
+            let work = parent.join(named.join("-"));
+            // A create of this id was cut short.
+            if claim.release() {
+                trees::remove_if_empty(&work);
+            }
+            claim.take().then(|| trees::make(&work).inspect_err(|_| _ = claim.release()).ok())?
         });
         let long = || trees::make(&parent.join([&named[..], &[id.as_str()]].concat().join("-")));
         let work = short.map_or_else(long, Ok).context(|| format!("cannot make a folder in {}", parent.display()))?;
@@ -123,7 +128,7 @@ impl WorktreeProvider {
     /// The record goes last, so that a removal that is cut short can be listed and repeated.
     async fn clear(&self, id: &WorkspaceId) -> Result<()> {
         let state = self.state(id).await?;
-        let Some(record) = Record::read(&state)? else { return Ok(()) };
+        let Some(record) = Record::read(&state)? else { return self.clear_remains(id, &state) };
         fs::remove_file(ready_flag(&state)).ok();
         launcher(id, &record, &state)?.shut_down().await?;
         let work = record.work.path().to_owned();
@@ -136,6 +141,17 @@ impl WorktreeProvider {
             NameClaim::new(repository.path(), name, id).release();
         }
         Ok(())
+    }
+
+    /// A process that is killed just before it writes the record, or just after it removes it, leaves a name taken.
+    fn clear_remains(&self, id: &WorkspaceId, state: &Path) -> Result<()> {
+        for name in state.ancestors().nth(3).into_iter().flat_map(|repository| NameClaim::release_all(repository, id)) {
+            trees::remove_if_empty(&self.0.project.join(&self.0.dir).join(name));
+        }
+        match Record::exists(state) {
+            true => Ok(()),
+            false => trees::remove_all(state).context(|| format!("cannot remove {}", state.display())),
+        }
     }
 }
 
@@ -166,6 +182,10 @@ impl Provider for WorktreeProvider {
 
     fn validate(&self, spec: &Spec) -> Result<()> {
         spec.validate(&self.capabilities()).and_then(|()| self.0.gpus.validate(spec))
+    }
+
+    fn is_local(&self) -> bool {
+        true
     }
 
     async fn check(&self) -> Result<()> {

@@ -89,6 +89,10 @@ impl Record {
         }
     }
 
+    pub(crate) fn exists(state: &Path) -> bool {
+        state.join(FILE).exists()
+    }
+
     pub(crate) fn write(&self, state: &Path) -> Result<()> {
         let write = || {
             fs::create_dir_all(state.parent().unwrap_or(state))?;

@@ -1,6 +1,6 @@
 //! The folders that worktrees live in.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::io;
 use std::os::unix::fs::PermissionsExt;
@@ -11,6 +11,8 @@ use sandfan_core::WorkspaceId;
 /// Hides its own folder from git, with no change to a tracked file or to the repository's config.
 const HIDE: &str = "# Made by sandfan, and removed with its last worktree.\n*\n";
 
+const NAMES: &str = "sandfan/worktree-names";
+
 /// A workspace's hold on a folder's name. It outlasts the folder, which `git clean` can delete, so
 /// that destroying one workspace never removes the files of another that took over its name.
 pub(crate) struct NameClaim<'a> {
@@ -20,7 +22,7 @@ pub(crate) struct NameClaim<'a> {
 
 impl<'a> NameClaim<'a> {
     pub(crate) fn new(repository: &Path, name: &OsStr, owner: &'a WorkspaceId) -> Self {
-        Self { link: repository.join("sandfan/worktree-names").join(name), owner: Path::new(owner.as_str()) }
+        Self { link: repository.join(NAMES).join(name), owner: Path::new(owner.as_str()) }
     }
 
     pub(crate) fn take(&self) -> bool {
@@ -28,10 +30,15 @@ impl<'a> NameClaim<'a> {
         std::os::unix::fs::symlink(self.owner, &self.link).is_ok()
     }
 
-    pub(crate) fn release(&self) {
-        if self.link.read_link().is_ok_and(|owner| owner == self.owner) {
-            fs::remove_file(&self.link).ok();
-        }
+    /// Returns whether it was held.
+    pub(crate) fn release(&self) -> bool {
+        self.link.read_link().is_ok_and(|owner| owner == self.owner) && fs::remove_file(&self.link).is_ok()
+    }
+
+    /// Returns the names that `owner` held.
+    pub(crate) fn release_all(repository: &Path, owner: &WorkspaceId) -> Vec<OsString> {
+        let names = fs::read_dir(repository.join(NAMES)).into_iter().flatten().flatten().map(|entry| entry.file_name());
+        names.filter(|name| NameClaim::new(repository, name, owner).release()).collect()
     }
 }
 
@@ -75,6 +82,12 @@ pub(crate) fn remove(work: &Path) -> io::Result<()> {
         }
     }
     Ok(())
+}
+
+pub(crate) fn remove_if_empty(work: &Path) {
+    if fs::remove_dir(work).is_ok() {
+        remove(work).ok();
+    }
 }
 
 /// Also removes read-only folders, such as those of Go's module cache.

@@ -14,7 +14,7 @@ use crate::world::{Locked, newest_first};
 
 impl Modal {
     /// Looks an object up by name, or makes it, as the request's creation type says.
-    fn get_or_create(&self, prefix: &'static str, name: &Value, request: &Value) -> Outcome<(String, bool)> {
+    pub(super) fn get_or_create(&self, prefix: &'static str, name: &Value, request: &Value) -> Outcome<(String, bool)> {
         let (key, mut names) = ((prefix, text(name).to_owned()), self.names.locked());
         match (number(&request["object_creation_type"]), names.get(&key)) {
             (0 | 1, Some(id)) => Ok((id.clone(), false)),
@@ -63,9 +63,7 @@ impl Modal {
                 "metadata": { "name": "main", "settings": { "image_builder_version": "2025.06" } },
             }),
             "AppGetOrCreate" => json!({ "app_id": self.get_or_create("ap", &request["app_name"], &request)?.0 }),
-            "VolumeGetOrCreate" => {
-                json!({ "volume_id": self.get_or_create("vo", &request["deployment_name"], &request)?.0 })
-            }
+            _ if rpc.starts_with("Volume") => self.about_volumes(rpc, &request)?,
             "SecretGetOrCreate" => {
                 let (id, is_new) = self.get_or_create("st", &request["deployment_name"], &request)?;
                 self.secrets.locked().extend(is_new.then(|| (id.clone(), entries(&request["env_dict"]).collect())));

@@ -247,7 +247,7 @@ pub(crate) async fn a_workspace_that_does_not_open_is_not_destroyed_unasked(fact
 
 /// Makes every call that any provider has, for the vendor's SDK to vouch for. Returns the workspace.
 pub(crate) async fn use_everything(rig: &Rig, keys: &str) -> AnyWorkspace {
-    let (provider, spec) = (rig.provider(keys), rig.spec().port(8080));
+    let (provider, spec) = (rig.provider(keys), rig.spec().port(8080).collect_within(Duration::from_secs(3600)));
     provider.check().await.unwrap();
     let workspace = provider.create(&spec).await.unwrap();
     rig.cloud.advance(Duration::from_secs(5));

@@ -44,7 +44,7 @@ async fn the_sdk_drives_every_call_of_ours_and_our_messages_match_its_descriptor
     let keys = "secrets = ['example']\nregistry_secret = 'example'\nvolumes = { '/data' = 'example' }\n\
                 region = 'us-east'\nallow = ['127.0.0.1', 'a.invalid']\nsetup = ['true']";
     use_everything(&ours, keys).await.destroy().await.unwrap();
-    sdk.vouch_for(&ours.cloud, &[&theirs.cloud, &awkward.cloud], 28, &[]);
+    sdk.vouch_for(&ours.cloud, &[&theirs.cloud, &awkward.cloud], 31, &[]);
 }
 
 #[test]

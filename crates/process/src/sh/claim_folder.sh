@@ -2,7 +2,8 @@
 umask 077
 mkdir -p "$folder" || sf_fail other "cannot make the workspace's folder"
 if [ -e "$folder/sandfan-workspace" ]; then
-  # A create was cut short, so there is no work here yet.
+  # A create was cut short, so there is no work here yet. Its checkout may still be running.
+  sf_kill_all
   rm -rf "${folder:?}/work" "${folder:?}/state"
 else
   [ -z "$(ls -A "$folder")" ] || sf_fail invalid_input "$folder exists, and is not a workspace of ours"

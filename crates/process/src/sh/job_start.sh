@@ -21,15 +21,23 @@ sf_feed() {
       cat "in.$sf_next" || return
       sf_next=$((sf_next + 1))
     else
-      read -r _
+      read -r sf_word
+      [ "$sf_word" != end ] || return 0
     fi
   done
+}
+
+# Reads the output. The pause lets a client that is there end the input itself, after its last message.
+sf_end_input() {
+  LC_ALL=C grep -qE -e "$sf_last_line" || return
+  for _ in 1 2 3 4 5 6 7 8 9 10; do sleep 1; done
+  echo end 1<>wake
 }
 
 [ ! -e "$sf_job" ] || { sf_started; exit; }
 (sf_enter) || exit
 sf_new=$sf_job.$sf_token
-mkdir -p "$sf_new" && cd "$sf_new" && mkfifo alive out.pipe err.pipe in.pipe wake timer &&
+mkdir -p "$sf_new" && cd "$sf_new" && mkfifo alive out.pipe err.pipe in.pipe seen.pipe wake timer &&
   printf '%-31s\n' running >status && echo "$$ $sf_token" >owner && : >out && : >err ||
   sf_fail other "cannot make the job's folder"
 sf_receive input
@@ -56,6 +64,12 @@ fi
 if [ -n "$sf_piped" ]; then
   { exec 7>&- 8>&- <>wake >in.pipe; sf_feed; } &
   sf_feeder=$! sf_helpers="$sf_helpers $!"
+  if [ -n "$sf_last_line" ]; then
+    { exec 7>&- 8>&- >seen.pipe; exec tail -c +1 -f out; } &
+    sf_feeder="$sf_feeder $!" sf_helpers="$sf_helpers $!"
+    { exec 7>&- 8>&- <seen.pipe; sf_end_input; } &
+    sf_feeder="$sf_feeder $!" sf_helpers="$sf_helpers $!"
+  fi
   exec <in.pipe
 else
   exec <input
@@ -95,7 +109,8 @@ sf_code=$?
 sf_after
 sf_end="$sf_code $sf_cause"
 exec </dev/null
-[ -z "$sf_feeder" ] || kill -KILL "$sf_feeder"
+# shellcheck disable=SC2086
+[ -z "$sf_feeder" ] || kill -KILL $sf_feeder
 if [ -n "$sf_timer" ]; then
   trap '' ALRM
   echo 1<>timer

@@ -1,0 +1,65 @@
+//! Volumes, each a folder on the host.
+
+use std::fs;
+
+use serde_json::{Value, json};
+
+use super::Modal;
+use super::grpc::{Code, Outcome};
+use super::protobuf::{number, text};
+use crate::world::Locked;
+
+impl Modal {
+    /// The one that the account starts with has no metadata of its own.
+    fn metadata(&self, name: &str, id: &str) -> Value {
+        let first = || json!({ "version": 1, "name": name, "creation_info": { "created_at": 1.0 } });
+        self.volumes.locked().get(id).cloned().unwrap_or_else(first)
+    }
+
+    pub(super) fn about_volumes(&self, rpc: &str, request: &Value) -> Outcome {
+        let (id, folder) = (&request["volume_id"], self.world.folder().join(text(&request["volume_id"])));
+        Ok(match rpc {
+            "VolumeGetOrCreate" => {
+                let name = &request["deployment_name"];
+                let (id, is_new) = self.get_or_create("vo", name, request)?;
+                let created = json!({ "created_at": self.world.now().as_duration().as_secs_f64() });
+                let new = json!({ "version": number(&request["version"]).max(1), "name": name, "creation_info": created });
+                self.volumes.locked().extend(is_new.then(|| (id.clone(), new)));
+                let metadata = self.metadata(text(name), &id);
+                json!({ "volume_id": id, "version": metadata["version"], "metadata": metadata })
+            }
+            "VolumeList" => {
+                let (names, page) = (self.names.locked().clone(), &request["pagination"]);
+                let created = |item: &Value| item["metadata"]["creation_info"]["created_at"].as_f64().unwrap_or_default();
+                let before = page["created_before"].as_f64().filter(|&time| time > 0.0).unwrap_or(f64::MAX);
+                let volumes = names.iter().filter(|((prefix, _), _)| *prefix == "vo");
+                let items = volumes
+                    .map(|((_, name), id)| json!({ "label": name, "volume_id": id, "metadata": self.metadata(name, id) }));
+                let mut items = Vec::from_iter(items.filter(|item| created(item) < before));
+                items.sort_by(|one, other| created(other).total_cmp(&created(one)));
+                items.truncate(page["max_objects"].as_u64().filter(|&most| most > 0).unwrap_or(100) as usize);
+                json!({ "items": items, "environment_name": "main" })
+            }
+            "VolumeListFiles2" => {
+                self.knows(id)?;
+                if self.metadata("", text(id))["version"] != 2 || !["", "/"].contains(&text(&request["path"])) {
+                    return Err(Code::Unimplemented.because("The emulator lists only the top of a v2 volume"));
+                }
+                let describe = |entry: fs::DirEntry| {
+                    let about = entry.metadata().ok()?;
+                    let path = entry.file_name().into_string().ok()?;
+                    Some(json!({ "path": path, "type": 1 + u8::from(about.is_dir()), "size": about.len() }))
+                };
+                let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+                json!({ "entries": Vec::from_iter(entries.filter_map(describe)) })
+            }
+            "VolumeDelete" => {
+                self.knows(id)?;
+                self.names.locked().retain(|_, known| known != id);
+                fs::remove_dir_all(folder).ok();
+                json!({})
+            }
+            _ => return Err(Code::Unimplemented.because(format!("The emulator has no {rpc}"))),
+        })
+    }
+}
