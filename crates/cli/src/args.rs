@@ -56,6 +56,18 @@ pub(crate) enum Command {
         /// ID, RUN/ID or RUN [default: every task of the live run].
         task: Option<String>,
     },
+    /// Go on with a run whose runner has died. No command runs twice.
+    Resume(Resume),
+    /// Merge a run's branches onto an integration branch, away from your checkout.
+    #[command(after_help = "Examples:
+  sandfan merge --verify \"cargo test\"
+  sandfan merge api docs --squash --resolve claude")]
+    Merge(Merge),
+    /// Push a run's branches, and open a pull request for each with `gh`.
+    Pr(Pr),
+    /// Save, then remove, what dead runs have left behind.
+    #[command(after_help = "Examples:\n  sandfan gc --dry-run\n  sandfan gc --merged --older-than 30d")]
+    Gc(Gc),
     /// Show what a task printed.
     Logs(Logs),
     /// Print a task's work as a patch.
@@ -104,7 +116,7 @@ pub(crate) struct Run {
     /// Keep the workspaces.
     #[arg(long)]
     pub(crate) keep: bool,
-    /// Check the plan and list its tasks, and start nothing.
+    /// Check the plan, show the order of work and where each task would run, and start nothing.
     #[arg(long)]
     pub(crate) dry_run: bool,
     #[command(flatten)]
@@ -170,6 +182,89 @@ pub(crate) struct Send {
 }
 
 #[derive(Debug, clap::Args)]
+pub(crate) struct Resume {
+    /// The run [default: the latest].
+    pub(crate) run: Option<String>,
+    /// Also start over each task that has not succeeded.
+    #[arg(long)]
+    pub(crate) failed: bool,
+    /// How many tasks run at once [default: as before].
+    #[arg(short, long, value_name = "N")]
+    pub(crate) jobs: Option<NonZeroUsize>,
+    /// Print the run's id and return, while it goes on in the background.
+    #[arg(long)]
+    pub(crate) detach: bool,
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Merge {
+    /// ID, RUN/ID or RUN [default: every task of the latest run that succeeded].
+    pub(crate) tasks: Vec<String>,
+    /// The integration branch [default: sandfan/RUN].
+    #[arg(long, value_name = "BRANCH")]
+    pub(crate) into: Option<String>,
+    /// Test each merge in a workspace, and drop it if this fails [default: the task's own `verify`].
+    #[arg(long, value_name = "CMD", num_args = 0..=1, default_missing_value = "")]
+    pub(crate) verify: Option<String>,
+    /// Hand each conflict to this agent.
+    #[arg(long, value_name = "AGENT")]
+    pub(crate) resolve: Option<String>,
+    /// Make one ordinary commit for each task.
+    #[arg(long)]
+    pub(crate) squash: bool,
+    /// Test and resolve on this provider [default: each task's own].
+    #[arg(long)]
+    pub(crate) provider: Option<String>,
+    /// Merge a branch although it holds an included file, which may be a secret.
+    #[arg(long)]
+    pub(crate) force: bool,
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Pr {
+    /// ID, RUN/ID or RUN [default: every task of the latest run that succeeded].
+    pub(crate) tasks: Vec<String>,
+    /// Where to push [default: as `git push` would].
+    #[arg(long)]
+    pub(crate) remote: Option<String>,
+    /// The branch to merge into [default: the one that yours follows].
+    #[arg(long, value_name = "BRANCH")]
+    pub(crate) base: Option<String>,
+    /// Open drafts.
+    #[arg(long)]
+    pub(crate) draft: bool,
+    /// Push a branch although it holds an included file, or changes from --dirty. It never overwrites the remote.
+    #[arg(long)]
+    pub(crate) force: bool,
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Gc {
+    /// Show what would be removed, and change nothing.
+    #[arg(long)]
+    pub(crate) dry_run: bool,
+    /// Also save and remove these workspaces, with commas between them.
+    #[arg(long, value_delimiter = ',', value_name = "KIND")]
+    pub(crate) include: Vec<Spared>,
+    /// Also drop the logs of runs older than this: 12h, 30d. Artifacts stay.
+    #[arg(long, value_name = "AGE", value_parser = patience)]
+    pub(crate) older_than: Option<Duration>,
+    /// Also drop task branches whose work is in HEAD.
+    #[arg(long)]
+    pub(crate) merged: bool,
+}
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+pub(crate) enum Spared {
+    /// Kept by a run: with --keep, or because saving failed.
+    Kept,
+    /// Made with `ws create`.
+    Manual,
+    /// Made by a program that embeds sandfan, on any machine.
+    Library,
+}
+
+#[derive(Debug, clap::Args)]
 pub(crate) struct Base {
     /// Start from this revision [default: HEAD].
     #[arg(long, value_name = "REV")]
@@ -186,6 +281,9 @@ pub(crate) struct Logs {
     /// Go on until the task ends.
     #[arg(short, long)]
     pub(crate) follow: bool,
+    /// Show an earlier attempt, from 1 [default: the latest].
+    #[arg(long, value_name = "N", conflicts_with = "follow")]
+    pub(crate) attempt: Option<NonZeroU32>,
     /// Write the task's stored stdout, byte for byte.
     #[arg(long, conflicts_with = "json")]
     pub(crate) raw: bool,

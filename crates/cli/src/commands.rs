@@ -1,9 +1,12 @@
 //! One module for each command.
 
 mod conformance;
+mod gc;
+mod integrate;
 mod logs;
 mod look;
 mod reports;
+mod resume;
 mod run;
 mod steer;
 mod wait;
@@ -16,6 +19,11 @@ pub(crate) async fn dispatch(Args { command, json, as_background }: Args) -> Exi
     match command {
         Command::Run(args) if args.detach && !as_background => crate::background::start(),
         Command::Send(args) if args.detach && !as_background => crate::background::start(),
+        Command::Resume(args) if args.detach && !as_background => crate::background::start(),
+        Command::Resume(args) => resume::resume(args, json).await,
+        Command::Merge(args) => integrate::merge(args, json).await,
+        Command::Pr(args) => integrate::pr(args, json).await,
+        Command::Gc(args) => gc::gc(args, json).await,
         Command::Run(args) => run::run(*args, json).await,
         Command::Send(args) => steer::send(args, json).await,
         Command::Cancel { task } => steer::cancel(task.as_deref(), json).await,

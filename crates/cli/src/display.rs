@@ -13,7 +13,7 @@ use sandfan::text::one_line;
 
 use self::board::Board;
 pub(crate) use self::steps::Steps;
-pub(crate) use self::summary::{changes, cost, dollars, summarise, time};
+pub(crate) use self::summary::{Document, changes, cost, dollars, print_state, summarise, tail, time};
 use crate::output::{Tone, note};
 
 fn tone(status: TaskStatus) -> Tone {
@@ -37,7 +37,12 @@ fn clock(millis: i64) -> String {
 pub(crate) fn warn_if_dead(is_live: bool, state: &RunState) -> bool {
     let is_dead = !is_live && !state.ended;
     if is_dead {
-        let fix = "`sandfan ws destroy TASK` saves what a task has done";
+        let by = state.tasks.iter().filter_map(|task| task.collect_by).min();
+        let by = by.map(|by| format!(" (do so by {}, when a workspace may expire)", clock(by))).unwrap_or_default();
+        let fix = format!(
+            "`sandfan resume {0}` goes on with it{by}, and `sandfan cancel {0}` saves its work and ends it",
+            state.run
+        );
         note(Tone::Warning, "warning:", format!("the runner of this run has died; {fix}"));
     }
     is_dead
@@ -48,7 +53,7 @@ pub(crate) fn first_notices(run: &mut Run) {
     while let Some(Some(event)) = run.next().now_or_never() {
         match event {
             Event::Notice { text, .. } => note(Tone::Warning, "note:", text),
-            Event::RunStarted { .. } => {}
+            Event::RunStarted { .. } | Event::RunResumed { .. } => {}
             _ => break,
         }
     }
@@ -69,13 +74,29 @@ async fn show_events(mut run: Run, steps: &Steps) -> RunState {
     // Every task of a run gets the same warnings about the code.
     let mut said = HashSet::new();
     while let Some(event) = run.next().await {
-        if let Event::Phase { task, .. } | Event::TaskEnded { task, .. } = &event {
+        if let Event::Phase { task, .. } | Event::TaskEnded { task, .. } | Event::TaskRetried { task, .. } = &event {
             steps.end(&format!("[{task}]"));
         }
         let line = match &event {
             Event::RunStarted { tasks, base, .. } => {
                 let count = if tasks.len() == 1 { "1 task".into() } else { format!("{} tasks", tasks.len()) };
                 Some((Tone::Plain, "run".into(), format!("{}: {count} from {:.7}", run.stored().id(), base)))
+            }
+            Event::RunResumed { tasks, .. } => {
+                let left = match tasks.len() {
+                    0 => "nothing is left to do".into(),
+                    count => format!("{count} of its tasks to go on with"),
+                };
+                Some((Tone::Plain, "run".into(), format!("{}: {left}", run.stored().id())))
+            }
+            Event::Expires { task, by, .. } if said.insert("expires".into()) => {
+                let risk = "its workspace cannot wait to be collected, so if this runner dies";
+                let fix = format!("run `sandfan resume` by {}", clock(*by));
+                Some((Tone::Warning, format!("[{task}] note:"), format!("{risk}, {fix}")))
+            }
+            Event::TaskRetried { task, provider, outcome, .. } => {
+                let reason = outcome.error.as_deref().unwrap_or_default();
+                Some((Tone::Warning, format!("[{task}]"), format!("{reason}; trying `{provider}` next")))
             }
             Event::Notice { task, text, .. } if said.insert(text.clone()) => Some((
                 Tone::Warning,
@@ -94,6 +115,7 @@ async fn show_events(mut run: Run, steps: &Steps) -> RunState {
             }
             _ if board.is_some() => None,
             Event::TaskStarted { task, .. } => Some((Tone::Plain, format!("[{task}]"), "started".into())),
+            Event::TaskResumed { task, .. } => Some((Tone::Plain, format!("[{task}]"), "resumed".into())),
             Event::Phase { task, phase: phase @ (Phase::Prepare | Phase::Verify), .. } => {
                 Some((Tone::Plain, format!("[{task}]"), phase.to_string()))
             }

@@ -2,8 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use sandfan::runner::Runner;
-use sandfan::{Config, ConfigBuilder, Error, ErrorKind, History, Kind, Registry, Repo, Result};
+use sandfan::runner::{Runner, StoredPlan, StoredRun, WorkspaceRecord};
+use sandfan::{AnyProvider, Config, ConfigBuilder, Error, ErrorKind, History, Kind, Registry, Repo, Result};
 use sandfan_conformance::reference::{self, ReferenceProvider};
 use sandfan_git::CodeIn;
 use serde::Deserialize;
@@ -62,4 +62,27 @@ pub(crate) fn config(repo: Option<&Repo>, provider: Option<String>) -> Result<Co
 
 pub(crate) fn runner(config: &Config, repo: &Repo) -> Runner {
     std::env::current_exe().into_iter().fold(config.runner(repo.clone()), Runner::sandfan_program)
+}
+
+/// A runner with the providers that the run had, and its plan with the secrets that the files still hold.
+pub(crate) fn reload(repo: &Repo, run: &StoredRun) -> Result<(Runner, StoredPlan)> {
+    let mut plan = run.plan()?;
+    let add = |sources: ConfigBuilder, table: &str| sources.reader("the run's stored plan", table.as_bytes());
+    let config = plan.provider_configs().try_fold(sources(Some(repo), None)?, add)?.build()?;
+    let file = plan.source().and_then(|path| sources(Some(repo), None).ok()?.file(path).ok()?.build().ok());
+    plan.supply(|task, name| file.as_ref().unwrap_or(&config).variable(task, name));
+    Ok((runner(&config, repo), plan))
+}
+
+/// The provider with this name. Its table may be in the plan file of the run that made the workspace.
+pub(crate) fn provider_for(
+    config: &Config,
+    repo: Option<&Repo>,
+    name: &str,
+    record: Option<&WorkspaceRecord>,
+) -> Result<AnyProvider> {
+    match record.filter(|record| record.provider == name).and_then(|record| record.provider_config.as_deref()) {
+        Some(table) => sources(repo, None)?.reader("the workspace's record", table.as_bytes())?.build()?.provider(name),
+        None => config.provider(name),
+    }
 }

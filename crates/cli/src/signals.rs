@@ -46,10 +46,6 @@ pub(crate) fn cancel_on_interrupt() -> Result<Cancel> {
 
 #[allow(clippy::exit, reason = "the user has asked for nothing more to be done")]
 pub(crate) fn give_up() -> ! {
-    note(
-        Tone::Bad,
-        "gave up:",
-        "workspaces may remain; `sandfan ws ls` lists them, and `sandfan ws destroy ID` saves one",
-    );
+    note(Tone::Bad, "gave up:", "workspaces may remain; `sandfan gc` saves and removes those of a run");
     std::process::exit(crate::exit::INTERRUPTED.into())
 }

@@ -1,12 +1,9 @@
-//! Refs that sandfan makes, and merges that need no checkout.
+//! Refs that sandfan makes.
 
-use sandfan_core::text::one_line;
-use sandfan_core::{Error, ErrorKind, Labels, ObjectId, Result};
+use sandfan_core::{Error, Labels, ObjectId, Result};
 
 use crate::Repo;
 use crate::command::parse_object;
-use crate::listing::records;
-use crate::settings::Config;
 
 fn check_name(name: &str) -> Result<()> {
     match name.split('/').all(Labels::is_valid) {
@@ -32,6 +29,16 @@ impl Repo {
     /// Makes a new branch at `commit`, and returns its name: `wanted`, or a free name like it.
     /// An existing branch is never moved.
     pub async fn create_branch(&self, wanted: &str, commit: &ObjectId) -> Result<String> {
+        self.create_branch_noting(wanted, commit, |_| {}).await
+    }
+
+    /// Like [`create_branch`](Self::create_branch), but tells `note` each name before it is tried.
+    pub async fn create_branch_noting(
+        &self,
+        wanted: &str,
+        commit: &ObjectId,
+        mut note: impl FnMut(&str),
+    ) -> Result<String> {
         check_name(wanted)?;
         let first_part = wanted.split('/').next().unwrap_or_default();
         let related = [format!("refs/heads/{first_part}*"), format!("refs/heads/{first_part}*/**")];
@@ -43,9 +50,9 @@ impl Repo {
             if let Some((_, error)) = failed.filter(|(tried, _)| *tried == name) {
                 return Err(error);
             }
-            let create = self.git("update-ref --no-deref -m sandfan").arg(format!("refs/heads/{name}"));
-            match create.args([commit.as_str(), ""]).run().await {
-                Ok(_) => return Ok(name),
+            note(&name);
+            match self.set_branch(&name, None, commit).await {
+                Ok(()) => return Ok(name),
                 Err(error) => failed = Some((name, error)),
             }
         }
@@ -54,13 +61,42 @@ impl Repo {
     /// Moves a branch forward from `from` to `to`. Returns false, and leaves it, if it is anywhere
     /// else by now, or if it is checked out, since that checkout would then seem to undo the move.
     pub async fn advance_branch(&self, name: &str, from: &ObjectId, to: &ObjectId) -> Result<bool> {
+        let may_move = !self.is_checked_out(name).await? && self.is_ancestor(from, to).await?;
+        Ok(may_move && self.set_branch(name, Some(from), to).await.is_ok())
+    }
+
+    /// Puts a branch at `to`, or fails if it is not at `from`. With `None` it must be new.
+    pub async fn set_branch(&self, name: &str, from: Option<&ObjectId>, to: &ObjectId) -> Result<()> {
+        let update = self.git("-c core.fsync=reference update-ref --no-deref -m sandfan");
+        update
+            .arg(format!("refs/heads/{name}"))
+            .args([to.as_str(), from.map_or("", ObjectId::as_str)])
+            .run()
+            .await
+            .map(drop)
+    }
+
+    /// Deletes a branch. Returns false, and leaves it, if it is not at `tip` or is checked out.
+    pub async fn delete_branch(&self, name: &str, tip: &ObjectId) -> Result<bool> {
+        let delete = self.git("update-ref --no-deref -d").args([&format!("refs/heads/{name}"), tip.as_str()]);
+        Ok(!self.is_checked_out(name).await? && delete.outcome().await?.code == Some(0))
+    }
+
+    /// Where a branch is, if there is one. A name that git would refuse is an error.
+    pub async fn branch_tip(&self, name: &str) -> Result<Option<ObjectId>> {
         let full = format!("refs/heads/{name}");
-        let checkout = self.git("for-each-ref --format=%(worktreepath)").arg(&full).run().await?;
-        if !checkout.trim_ascii().is_empty() || !self.is_ancestor(from, to).await? {
-            return Ok(false);
+        let is_plain = !name.starts_with('-') && name != "HEAD" && !name.contains('\0');
+        match self.git("show-ref --verify --hash").arg(&full).run().await {
+            Ok(tip) if is_plain => parse_object(&tip).map(Some),
+            _ if is_plain && self.git("check-ref-format").arg(&full).run().await.is_ok() => Ok(None),
+            _ => Err(Error::invalid(format!("{name:?} cannot be the name of a branch"))),
         }
-        let moved = self.git("update-ref --no-deref -m sandfan").args([&full, to.as_str(), from.as_str()]);
-        Ok(moved.outcome().await?.code == Some(0))
+    }
+
+    /// Whether any worktree has this branch checked out.
+    pub async fn is_checked_out(&self, name: &str) -> Result<bool> {
+        let checkouts = self.git("for-each-ref --format=%(worktreepath)").arg(format!("refs/heads/{name}"));
+        Ok(!checkouts.run().await?.trim_ascii().is_empty())
     }
 
     /// Keeps `commit` from being pruned, under `refs/sandfan/NAME`.
@@ -80,39 +116,6 @@ impl Repo {
     pub async fn unpin(&self, name: &str) -> Result<()> {
         check_name(name)?;
         self.git("update-ref -d").arg(format!("refs/sandfan/{name}")).run().await.map(drop)
-    }
-
-    /// Whether `newer` is `older` or descends from it.
-    pub async fn is_ancestor(&self, older: &ObjectId, newer: &ObjectId) -> Result<bool> {
-        let check = self.git("merge-base --is-ancestor").args([older.as_str(), newer.as_str()]);
-        Ok(older == newer || check.optional().await?.is_some())
-    }
-
-    /// Returns a commit that holds both commits' work, with no checkout involved. If they conflict,
-    /// the [`ErrorKind::Conflict`] error names the files.
-    pub async fn merge(&self, ours: &ObjectId, theirs: &ObjectId, message: &str) -> Result<ObjectId> {
-        if self.is_ancestor(theirs, ours).await? {
-            return Ok(ours.clone());
-        }
-        if self.is_ancestor(ours, theirs).await? {
-            return Ok(theirs.clone());
-        }
-        let merge = self.git("merge-tree --write-tree --name-only --no-messages -z");
-        let merge = merge.args([ours.as_str(), theirs.as_str()]).outcome().await?;
-        let mut listing = records(&merge.stdout);
-        let tree = match (merge.code, listing.next()) {
-            (Some(0), Some(tree)) => parse_object(tree)?,
-            (Some(1), Some(_)) => {
-                let files: Vec<_> = listing.map(|path| one_line(path, 200)).collect();
-                return Err(Error::new(ErrorKind::Conflict, format!("they conflict in {}", files.join(", "))));
-            }
-            _ => return Err(Error::other("cannot merge (this needs git 2.38 or later)").with_source(merge.error())),
-        };
-        let (name, email) = Config::read(self).await?.identity();
-        let commit = self.git("commit-tree --no-gpg-sign").input(format!("{message}\n"));
-        let commit = commit.env("GIT_AUTHOR_NAME", &name).env("GIT_AUTHOR_EMAIL", &email);
-        let commit = commit.env("GIT_COMMITTER_NAME", &name).env("GIT_COMMITTER_EMAIL", &email);
-        commit.args([tree.as_str(), "-p", ours.as_str(), "-p", theirs.as_str()]).object().await
     }
 }
 

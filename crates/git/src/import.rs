@@ -72,7 +72,9 @@ impl Repo {
 async fn unpack(git: impl Fn(&'static str) -> Git, pack: &Payload) -> Result<()> {
     let header = pack.clone().split_to(12).ok_or_else(|| corrupt("no pack"))?.bytes().await?;
     let count = header.last_chunk().copied().map_or(0, u32::from_be_bytes);
-    let verb = if count < UNPACK_LIMIT { "unpack-objects -q" } else { "index-pack --stdin --fix-thin" };
+    // The workspace goes once this returns, and git does not flush loose objects unless told to.
+    let loose = "-c core.fsync=loose-object unpack-objects -q";
+    let verb = if count < UNPACK_LIMIT { loose } else { "index-pack --stdin --fix-thin" };
     let strict = format!("--strict={}", HARMLESS.map(|fault| format!("{fault}=ignore")).join(","));
     let unpack = git(verb).arg(strict).env("GIT_ALLOC_LIMIT", (MAX_OBJECT + 1024 * 1024).to_string());
     let outcome = unpack.input(pack.clone()).outcome().await?;

@@ -14,7 +14,9 @@ mod commits;
 mod import;
 mod include;
 mod listing;
+mod merge;
 mod parcel;
+mod push;
 mod repo;
 mod settings;
 mod sync;
@@ -23,6 +25,7 @@ mod worktrees;
 
 pub use code_in::{Code, CodeIn, History};
 pub use include::without_included_files;
+pub use merge::MergedTree;
 pub use repo::Repo;
 pub use sandfan_process::quote;
 pub use settings::FALLBACK_IDENTITY;

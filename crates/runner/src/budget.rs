@@ -1,6 +1,8 @@
 //! A run's `max_cost`. An agent says what it has cost only when it ends, so each is given a share
 //! of the money as its own limit, and what it leaves goes back.
 
+use std::sync::Arc;
+
 use tokio::sync::watch;
 
 /// Less than this is not worth starting an agent for.
@@ -25,8 +27,8 @@ pub(crate) struct Budget {
 }
 
 /// Counts as spent in full, unless it is settled.
-pub(crate) struct Share<'a> {
-    budget: &'a Budget,
+pub(crate) struct Share {
+    budget: Arc<Budget>,
     pub(crate) dollars: f64,
 }
 
@@ -45,8 +47,14 @@ impl Budget {
         books.free < CRUMB && books.shares == 0
     }
 
+    /// The share that an earlier runner gave to an agent which may still be at work.
+    pub(crate) fn reclaim(self: &Arc<Self>, dollars: f64) -> Share {
+        self.books.send_modify(|books| (books.free, books.shares) = (books.free - dollars, books.shares + 1));
+        Share { budget: self.clone(), dollars }
+    }
+
     /// A share of at most `wanted`. If others hold all that is left, it waits for them.
-    pub(crate) async fn share(&self, wanted: f64) -> Option<Share<'_>> {
+    pub(crate) async fn share(self: &Arc<Self>, wanted: f64) -> Option<Share> {
         let mut changes = self.books.subscribe();
         loop {
             let mut dollars = 0.0;
@@ -58,7 +66,7 @@ impl Budget {
                     .is_some()
             });
             if is_granted {
-                return Some(Share { budget: self, dollars });
+                return Some(Share { budget: self.clone(), dollars });
             } else if self.is_spent() {
                 return None;
             }
@@ -67,13 +75,13 @@ impl Budget {
     }
 }
 
-impl Share<'_> {
+impl Share {
     pub(crate) fn settle(self, cost: f64) {
         self.budget.books.send_modify(|books| books.free += self.dollars - cost);
     }
 }
 
-impl Drop for Share<'_> {
+impl Drop for Share {
     fn drop(&mut self) {
         self.budget.books.send_modify(|books| books.shares -= 1);
     }
@@ -87,7 +95,7 @@ mod tests {
 
     #[test]
     fn shares_never_add_up_to_more_than_the_budget() {
-        let budget = Budget::new(10.0, 1.0, 1);
+        let budget = Arc::new(Budget::new(10.0, 1.0, 1));
         budget.expect(3);
         let take = |wanted| budget.share(wanted).now_or_never();
         let [one, two, three] = [1.0, 99.0, 99.0].map(|wanted| take(wanted).unwrap().unwrap());

@@ -7,10 +7,9 @@ use std::time::Duration;
 
 use sandfan_agents::{Limits, Request};
 use sandfan_core::text::one_line;
-use sandfan_core::{Command, DiffOptions, Error, ErrorKind, Labels, Provider, Resources, Source, Spec};
+use sandfan_core::{Command, DiffOptions, Error, ErrorKind, Labels};
 
 use crate::plan::Work;
-use crate::stored_plan::WITHHELD_LINE;
 use crate::{AgentOn, Plan, Runner, Task};
 use sandfan_core::text::suggest;
 
@@ -42,7 +41,7 @@ impl From<PlanError> for Error {
     }
 }
 
-type Fault = (&'static str, Error);
+pub(crate) type Fault = (&'static str, Error);
 
 fn invalid(key: &'static str, message: String) -> Fault {
     (key, Error::invalid(message))
@@ -85,45 +84,13 @@ impl Runner {
 
     /// Checks one task whose plan has been checked before.
     pub(crate) fn check_alone(&self, task: &Task) -> Result<(), Error> {
-        if [&task.prepare, &task.verify].iter().any(|line| line.as_deref() == Some(WITHHELD_LINE)) {
-            let problem = "its `prepare` or `verify` holds the value of a secret variable, so it was not stored";
-            return Err(Error::invalid(format!(
-                "task `{}`: {problem}; write $NAME there, and run the plan again",
-                task.id
-            )));
-        }
         let checked = check_settings(task).and_then(|()| self.check_means(task));
         checked.map_err(|(_, error)| Error::new(error.kind(), format!("task `{}`: {}", task.id, error.message())))
     }
 
     /// Whether the task's provider and agent exist, and can do what it asks.
     fn check_means(&self, task: &Task) -> Result<(), Fault> {
-        let Some(pool) = self.pool_of(task) else {
-            let name = task.provider.as_deref().unwrap_or_default();
-            let hint = suggest(name, self.pools.iter().map(|pool| pool.name.as_str()));
-            return Err(invalid("provider", format!("there is no provider `{}`; {hint}", one_line(name, 70))));
-        };
-        let Resources { cpus, memory, gpu, network, ports, .. } = task.resources.clone();
-        let mut resources = Resources::default();
-        let refused =
-            |key, error: Error| (key, Error::new(error.kind(), format!("on `{}`, {}", pool.name, error.message())));
-        let mut admit = |key, add: &dyn Fn(&mut Resources)| {
-            add(&mut resources);
-            pool.provider
-                .validate(&Spec::new(Source::Empty).resources(resources.clone()))
-                .map_err(|error| refused(key, error))
-        };
-        admit("cpus", &|resources| resources.cpus = cpus)?;
-        admit("memory", &|resources| resources.memory = memory)?;
-        admit("gpu", &|resources| resources.gpu = gpu.clone())?;
-        admit("network", &|resources| resources.network = network)?;
-        admit("ports", &|resources| resources.ports = ports.clone())?;
-        if let Some(lifetime) = task.lifetime() {
-            pool.provider
-                .validate(&Spec::new(Source::Empty).lifetime(lifetime))
-                .map_err(|error| refused("timeout", error))?;
-        }
-
+        self.route(task)?;
         if task.agent_on == AgentOn::Host && matches!(task.work, Work::Shell(_)) {
             return Err(invalid("agent_on", "`run` has no agent to put on the host: remove `agent_on`".into()));
         } else if task.agent_on == AgentOn::Host && self.host_pool().is_none() {
@@ -201,9 +168,6 @@ fn check_settings(task: &Task) -> Result<(), Fault> {
         Work::Shell(line) => Some(line),
         Work::Prompt { .. } => None,
     };
-    for (key, line) in [("run", run), ("prepare", task.prepare.as_ref()), ("verify", task.verify.as_ref())] {
-        line.map_or(Ok(()), |line| Command::shell(line).validate()).map_err(|error| (key, error))?;
-    }
     let with_env = task.env.iter().fold(Command::new("sh"), |command, (name, value)| command.env(name, value));
     with_env.validate().map_err(|error| (if task.group.is_some() { "matrix" } else { "env" }, error))?;
     for name in &task.pass_env {
@@ -211,6 +175,12 @@ fn check_settings(task: &Task) -> Result<(), Fault> {
         if std::env::var_os(name).is_none() {
             return Err(invalid("pass_env", format!("{name} is not set: export it, or take it out of `pass_env`")));
         }
+    }
+    for (key, line) in [("run", run), ("prepare", task.prepare.as_ref()), ("verify", task.verify.as_ref())] {
+        line.map_or(Ok(()), |line| Command::shell(line).validate()).map_err(|error| (key, error))?;
+    }
+    if task.resilience.save_every.is_zero() {
+        return Err(invalid("save_every", "`save_every` is zero: give it a time, as in \"5m\"".into()));
     }
     if task.limits.max_turns == Some(0) {
         return Err(invalid("max_turns", "`max_turns` is zero: leave it out for no limit".into()));

@@ -12,7 +12,7 @@ const MAX_CONVERSATION: usize = 256 * 1024 * 1024;
 
 impl Attempt {
     fn conversation_file(&self) -> PathBuf {
-        self.shared.stored.attempt(&self.task.id).join("conversation.jsonl")
+        self.shared.stored.attempt(&self.earlier).join("conversation.jsonl")
     }
 
     pub(crate) async fn keep_conversation(&self, places: Places<'_>, session: Option<&str>) -> Result<()> {

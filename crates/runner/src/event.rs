@@ -20,6 +20,12 @@ pub enum Event {
         /// The tasks, in the plan's order.
         tasks: Vec<PlannedTask>,
     },
+    /// The first event of a runner that has taken the run over.
+    #[non_exhaustive]
+    RunResumed {
+        /// The tasks that it is to see through.
+        tasks: Vec<String>,
+    },
     /// A task is about to create its workspace.
     #[non_exhaustive]
     TaskStarted {
@@ -29,6 +35,42 @@ pub enum Event {
         workspace: WorkspaceId,
         /// The commit that it starts from.
         base: ObjectId,
+    },
+    /// A task is about to go back to the workspace that it has, and on from where it was.
+    #[non_exhaustive]
+    TaskResumed {
+        /// The task.
+        task: String,
+    },
+    /// A task's workspace cannot wait to be collected. With no runner, it goes with its work.
+    #[non_exhaustive]
+    Expires {
+        /// The task.
+        task: String,
+        /// The earliest that it may, in milliseconds since 1970.
+        by: i64,
+    },
+    /// A task's provider has failed it, and it is pending again.
+    #[non_exhaustive]
+    TaskRetried {
+        /// The task.
+        task: String,
+        /// The provider that is to have it now.
+        provider: String,
+        /// How the attempt ended.
+        outcome: Outcome,
+        /// Whether it goes on from its saved work, and does not start over.
+        continues: bool,
+    },
+    /// A task that did not succeed is pending again, since that was asked for.
+    #[non_exhaustive]
+    TaskRestarted {
+        /// The task.
+        task: String,
+        /// Its provider.
+        provider: String,
+        /// Whether it goes on from its saved work, as a follow-up does.
+        continues: bool,
     },
     /// A task is about to enter a phase.
     #[non_exhaustive]
@@ -80,7 +122,7 @@ pub enum Event {
     Message {
         /// The task.
         task: String,
-        /// The start of the message.
+        /// The message.
         text: String,
     },
     /// A task's agent is rate limited. It goes on with the task's next [`Phase`](Self::Phase).
@@ -119,7 +161,13 @@ pub enum Event {
         /// The task.
         task: String,
     },
-    /// The last event, unless a task is reopened.
+    /// The run's branches have been compared.
+    #[non_exhaustive]
+    Conflicts {
+        /// Those that were found to conflict.
+        conflicts: Vec<Conflict>,
+    },
+    /// The last event, unless a task is reopened or the run is resumed.
     RunEnded,
 }
 
@@ -139,6 +187,18 @@ pub struct Report {
     pub reported_at: i64,
 }
 
+/// Two tasks whose branches do not merge.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Conflict {
+    /// The later one in the plan.
+    pub task: String,
+    /// The earlier one.
+    pub with: String,
+    /// The files in which they conflict.
+    pub files: Vec<String>,
+}
+
 /// What the journal keeps about a task from the start. It holds no prompt and no variable.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -153,6 +213,15 @@ pub struct PlannedTask {
     pub agent_kind: Option<String>,
     /// The tasks that it waits for.
     pub waits_for: Vec<String>,
+    /// 1 if it waits for none, and otherwise one more than the highest among them.
+    #[serde(default)]
+    pub stage: usize,
+    /// Why it has that provider.
+    #[serde(default)]
+    pub why: String,
+    /// The providers that it goes to if that one fails it, in order.
+    #[serde(default)]
+    pub fallback: Vec<String>,
 }
 
 /// Where a task is in its life.
@@ -237,6 +306,9 @@ pub struct Outcome {
     pub(crate) charged: f64,
     /// The agent's own name for its conversation.
     pub session: Option<String>,
+    /// Whether its workspace is kept because its work is not on the host.
+    #[serde(default)]
+    pub(crate) is_unsaved: bool,
 }
 
 impl Outcome {
@@ -246,6 +318,16 @@ impl Outcome {
 
     pub(crate) fn succeeded(&self) -> bool {
         self.status == TaskStatus::Succeeded
+    }
+
+    pub(crate) fn is_gone(&self) -> bool {
+        self.error_kind.is_some_and(ErrorKind::is_gone)
+    }
+
+    /// Whether the workspace could not be reached, so that nothing is known of what runs there.
+    pub(crate) fn is_cut_off(&self) -> bool {
+        use ErrorKind::{Quota, RateLimited, Timeout, Transport};
+        matches!(self.error_kind, Some(Transport | Timeout | RateLimited | Quota))
     }
 }
 

@@ -30,8 +30,10 @@ impl Attempt {
         let (Some(against), repo) = (&self.shared.against, &self.shared.runner.repo) else { return Ok(None) };
         let reviewed = self.earlier.base.as_ref().unwrap_or(base);
         let fork = repo.fork_point(against, reviewed).await?.unwrap_or(against.clone());
-        repo.send_commits(workspace, base, &[against.clone(), fork.clone()]).await?;
-        workspace.files().write(patch_under_review(workspace), repo.patch(&fork, reviewed).await?).await?;
+        if self.earlier.progress.job.is_none() {
+            repo.send_commits(workspace, base, &[against.clone(), fork.clone()]).await?;
+            workspace.files().write(patch_under_review(workspace), repo.patch(&fork, reviewed).await?).await?;
+        }
         Ok(Some(fork))
     }
 
@@ -51,9 +53,9 @@ impl Attempt {
         let reports = serde_json::to_string_pretty(&self.shared.recorder.reports(&name)).unwrap_or_default();
         files.write(folder.join("reports"), reports + "\n").await?;
         files.write(folder.join("summary"), summary(&task)).await?;
-        files.write(folder.join("result"), task.result.map(|text| text + "\n").unwrap_or_default()).await?;
+        files.write(folder.join("result"), task.result.clone().map(|text| text + "\n").unwrap_or_default()).await?;
         files.write(folder.join("patch"), patch).await?;
-        let stored = self.shared.stored.artifacts(&name);
+        let stored = self.shared.stored.artifacts(&task);
         for path in files_under(&stored) {
             let file = File::open(&path).context(|| format!("cannot read {}", path.display()))?;
             let inside = path.strip_prefix(&stored).unwrap_or(&path);
@@ -63,7 +65,7 @@ impl Attempt {
     }
 }
 
-fn files_under(folder: &Path) -> Vec<PathBuf> {
+pub(crate) fn files_under(folder: &Path) -> Vec<PathBuf> {
     let entries = std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
-    entries.flat_map(|path| if path.is_dir() { files_under(&path) } else { vec![path] }).collect()
+    entries.flat_map(|path| if path.is_dir() && !path.is_symlink() { files_under(&path) } else { vec![path] }).collect()
 }

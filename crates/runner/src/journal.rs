@@ -2,12 +2,15 @@
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Write};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use sandfan_core::{Context, Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 
+use crate::progress::Mark;
 use crate::{Event, RunState};
 
 const VERSION: u32 = 1;
@@ -18,17 +21,26 @@ struct Header {
     version: u32,
 }
 
+/// What a line says.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(untagged)]
+pub(crate) enum Fact {
+    Event(Event),
+    Mark(Mark),
+}
+
 #[derive(Serialize, Deserialize)]
 struct Entry {
     at: i64,
     #[serde(flatten)]
-    event: Event,
+    fact: Fact,
 }
 
 /// The writing end. Its lock on the file says that the runner is alive.
 pub(crate) struct Journal {
     file: Arc<File>,
-    torn: bool,
+    /// What a full disk has not taken yet. Each write tries it first, so the file never has a gap.
+    backlog: Vec<u8>,
 }
 
 impl Journal {
@@ -37,42 +49,63 @@ impl Journal {
         let partial = folder.join("journal.partial");
         let file = File::options().append(true).create_new(true).open(&partial)?;
         file.lock()?;
-        let mut journal = Self { file: Arc::new(file), torn: false };
+        let mut journal = Self { file: Arc::new(file), backlog: Vec::new() };
         journal.write_line(&Header { version: VERSION })?;
-        journal.append(at, first)?;
+        journal.append(at, Fact::Event(first.clone()))?;
         std::fs::rename(partial, folder.join(FILE)).map(|()| journal)
     }
 
     /// Takes over the journal of an earlier runner, unless another process holds it.
-    pub(crate) fn reopen(folder: &Path) -> io::Result<Option<Self>> {
-        let file = File::options().append(true).open(folder.join(FILE))?;
-        match file.try_lock() {
-            Err(std::fs::TryLockError::WouldBlock) => Ok(None),
-            locked => Ok(locked.map(|()| Some(Self { file: Arc::new(file), torn: false }))?),
+    pub(crate) async fn reopen(folder: &Path) -> io::Result<Option<Self>> {
+        let file = File::options().read(true).append(true).open(folder.join(FILE))?;
+        for _ in 0..20 {
+            match file.try_lock() {
+                // Whoever asks whether the run is live holds the lock for a moment.
+                Err(std::fs::TryLockError::WouldBlock) => tokio::time::sleep(Duration::from_millis(10)).await,
+                locked => {
+                    let mut last = [0];
+                    locked?;
+                    file.read_exact_at(&mut last, file.metadata()?.len().saturating_sub(1))?;
+                    let backlog = if last == *b"\n" { Vec::new() } else { b"\n".into() };
+                    return Ok(Some(Self { file: Arc::new(file), backlog }));
+                }
+            }
         }
+        Ok(None)
     }
 
-    pub(crate) fn append(&mut self, at: i64, event: &Event) -> io::Result<()> {
-        self.write_line(&Entry { at, event: event.clone() })
+    pub(crate) fn append(&mut self, at: i64, fact: Fact) -> io::Result<()> {
+        self.write_line(&Entry { at, fact })
     }
 
-    /// After a failed write, as on a full disk, the next entry starts a line of its own.
     fn write_line(&mut self, value: &impl Serialize) -> io::Result<()> {
-        let line = [if self.torn { &b"\n"[..] } else { b"" }, &serde_json::to_vec(value)?, b"\n"].concat();
-        let written = (&*self.file).write_all(&line);
-        self.torn = written.is_err();
-        written
+        self.backlog.extend(serde_json::to_vec(value)?.into_iter().chain(*b"\n"));
+        self.write_backlog()
+    }
+
+    fn write_backlog(&mut self) -> io::Result<()> {
+        while !self.backlog.is_empty() {
+            match (&*self.file).write(&self.backlog)? {
+                0 => return Err(io::ErrorKind::WriteZero.into()),
+                written => drop(self.backlog.drain(..written)),
+            }
+        }
+        Ok(())
     }
 
     /// Returns a future that ends once all that was appended is on the disk.
-    pub(crate) fn sync(&self) -> impl Future<Output = io::Result<()>> + use<> {
-        let file = self.file.clone();
-        async { tokio::task::spawn_blocking(move || file.sync_data()).await? }
+    pub(crate) fn sync(&mut self) -> impl Future<Output = io::Result<()>> + use<> {
+        let (written, file) = (self.write_backlog(), self.file.clone());
+        async { tokio::task::spawn_blocking(move || written.and_then(|()| file.sync_data())).await? }
     }
 
     pub(crate) fn close(&self) {
         self.file.unlock().ok();
     }
+}
+
+pub(crate) fn path(folder: &Path) -> PathBuf {
+    folder.join(FILE)
 }
 
 pub(crate) fn exists(folder: &Path) -> bool {
@@ -111,10 +144,12 @@ impl Reader {
     pub(crate) fn catch_up(&mut self, mut each: impl FnMut(u64, &Event)) -> Result<()> {
         let cannot_read = || format!("cannot read {}", self.path.display());
         while self.file.read_until(b'\n', &mut self.line).context(cannot_read)? > 0 {
-            if let Ok(Entry { at, event }) = serde_json::from_slice(&self.line) {
-                self.count += 1;
-                each(self.count, &event);
-                self.state.apply(at, event);
+            if let Ok(Entry { at, fact }) = serde_json::from_slice(&self.line) {
+                if let Fact::Event(event) = &fact {
+                    self.count += 1;
+                    each(self.count, event);
+                }
+                self.state.apply(at, fact);
             } else if !self.line.ends_with(b"\n") {
                 continue;
             }

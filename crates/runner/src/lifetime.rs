@@ -30,7 +30,7 @@ impl Attempt {
     /// is stopped in time for its work to be saved.
     pub(crate) async fn renew(&self, workspace: &AnyWorkspace) -> Infallible {
         // With no timeout, we do not know what lifetime the provider has given it.
-        if self.task.timeout.is_some() {
+        if self.task.timeout.is_some() && !self.earlier.progress.is_under_way() {
             tokio::time::sleep(RENEW_EVERY).await;
         }
         let lasts = async |time| workspace.keep_alive(SystemTime::now() + time).await;

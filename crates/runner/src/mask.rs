@@ -5,7 +5,7 @@ use std::sync::Arc;
 use memchr::memmem;
 
 /// Masking shorter values would blot out ordinary output.
-const MIN_SECRET: usize = 6;
+pub(crate) const MIN_SECRET: usize = 6;
 
 /// Whether a variable's name suggests that its value is a secret.
 pub(crate) fn looks_secret(name: &str) -> bool {

@@ -1,12 +1,13 @@
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fmt;
 use std::time::Duration;
 
 use sandfan_agents::Limits;
-use sandfan_core::Resources;
+use sandfan_core::text::one_line;
+use sandfan_core::{Capability, Resources};
 use serde::{Deserialize, Serialize};
 
-use crate::AgentOn;
+use crate::{AgentOn, RunState, TaskState};
 
 /// The tasks of a run. Tasks that are ready start in this order.
 #[derive(Clone, Debug, Default)]
@@ -38,6 +39,34 @@ impl Plan {
         };
         texts.into_iter().map(|text| id(text.as_ref())).map(unique).collect()
     }
+
+    /// Each task with its state, after all that it waits for.
+    pub(crate) fn in_order<'a>(&'a self, state: &'a RunState) -> Vec<(&'a Task, &'a TaskState)> {
+        let mut order = Vec::from_iter(self.stages().into_iter().zip(self.tasks.iter().zip(&state.tasks)));
+        order.sort_by_key(|(stage, _)| *stage);
+        order.into_iter().map(|(_, task)| task).collect()
+    }
+
+    /// For each task, one more than the highest stage among those that it waits for.
+    pub(crate) fn stages(&self) -> Vec<usize> {
+        let positions: HashMap<_, _> = self.tasks.iter().enumerate().map(|(index, task)| (&task.id, index)).collect();
+        let (mut waiters, mut unmet) = (vec![Vec::new(); self.tasks.len()], vec![0; self.tasks.len()]);
+        for (index, task) in self.tasks.iter().enumerate() {
+            for &earlier in task.dependencies().filter_map(|name| positions.get(name)) {
+                waiters[earlier].push(index);
+                unmet[index] += 1;
+            }
+        }
+        let (mut stages, mut ready) =
+            (vec![1; unmet.len()], Vec::from_iter((0..unmet.len()).filter(|&index| unmet[index] == 0)));
+        while let Some(earlier) = ready.pop() {
+            for &index in &waiters[earlier] {
+                (stages[index], unmet[index]) = (stages[index].max(stages[earlier] + 1), unmet[index] - 1);
+                ready.extend((unmet[index] == 0).then_some(index));
+            }
+        }
+        stages
+    }
 }
 
 impl FromIterator<Task> for Plan {
@@ -51,6 +80,23 @@ impl FromIterator<Task> for Plan {
 pub(crate) enum Work {
     Prompt { agent: String, prompt: String },
     Shell(String),
+}
+
+/// What a task needs of a provider, and what is done about one that fails it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Resilience {
+    pub(crate) requires: Vec<Capability>,
+    pub(crate) retries: u32,
+    pub(crate) fallback: Vec<String>,
+    pub(crate) save_every: Duration,
+    pub(crate) collect_within: Duration,
+}
+
+impl Default for Resilience {
+    fn default() -> Self {
+        let (save_every, collect_within) = (Duration::from_secs(5 * 60), Duration::from_secs(24 * 3600));
+        Self { requires: Vec::new(), retries: 0, fallback: Vec::new(), save_every, collect_within }
+    }
 }
 
 /// One piece of work, done in a workspace of its own.
@@ -79,6 +125,7 @@ pub struct Task {
     pub(crate) group: Option<String>,
     /// Its place among the tasks as they were given, before any matrix was expanded.
     pub(crate) origin: usize,
+    pub(crate) resilience: Resilience,
 }
 
 impl Task {
@@ -117,12 +164,45 @@ impl Task {
             matrix,
             group,
             origin,
+            resilience: Resilience::default(),
         }
     }
 
     /// Runs on the provider with this name, and not on the runner's first.
     pub fn provider(mut self, name: impl Into<String>) -> Self {
         self.provider = Some(name.into());
+        self
+    }
+
+    /// Needs a provider with this capability. Unless it names one, it gets the runner's first that has all
+    /// that it needs, or else the first such [candidate](crate::Runner::candidates). A GPU is such a need too.
+    pub fn requires(mut self, capability: Capability) -> Self {
+        self.resilience.requires.push(capability);
+        self
+    }
+
+    /// Tries this many times more on each provider that fails it. Its own failures are never retried.
+    pub fn retries(mut self, times: u32) -> Self {
+        self.resilience.retries = times;
+        self
+    }
+
+    /// Adds a provider to go to when those before it have failed the task. One that has less
+    /// isolation than the first, or lacks what the task needs, is passed over.
+    pub fn fallback(mut self, provider: impl Into<String>) -> Self {
+        self.resilience.fallback.push(provider.into());
+        self
+    }
+
+    /// Sets how often work is fetched from a workspace that could vanish. Every five minutes by default.
+    pub fn save_every(mut self, interval: Duration) -> Self {
+        self.resilience.save_every = interval;
+        self
+    }
+
+    /// Sets how long a cloud workspace [waits](sandfan_core::Spec::collect_within) for a runner. A day by default.
+    pub fn collect_within(mut self, time: Duration) -> Self {
+        self.resilience.collect_within = time;
         self
     }
 
@@ -228,9 +308,26 @@ impl Task {
         }
     }
 
+    /// The first line of its prompt or command.
+    pub(crate) fn subject(&self) -> String {
+        let (Work::Prompt { prompt: text, .. } | Work::Shell(text)) = &self.work;
+        subject(text)
+    }
+
+    /// Changes each text that is the user's own.
+    pub(crate) fn map_texts(mut self, change: impl Fn(&str) -> String) -> Self {
+        let (Work::Prompt { prompt: work, .. } | Work::Shell(work)) = &mut self.work;
+        [work].into_iter().chain(&mut self.prepare).chain(&mut self.verify).for_each(|text| *text = change(text));
+        self
+    }
+
     pub(crate) fn dependencies(&self) -> impl Iterator<Item = &String> {
         self.after.iter().chain(&self.collect)
     }
+}
+
+pub(crate) fn subject(text: &str) -> String {
+    one_line(text.trim().lines().next().unwrap_or_default(), 72)
 }
 
 impl fmt::Debug for Task {

@@ -7,7 +7,8 @@ use sandfan_core::{Context, Result};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
 use crate::event::now;
-use crate::journal::Journal;
+use crate::journal::{Fact, Journal};
+use crate::progress::Mark;
 use crate::{Event, Report, RunState, StoredRun, TaskState};
 
 /// How many kilobytes of activity may wait for a slow listener.
@@ -25,7 +26,7 @@ pub(crate) struct Recorder {
 impl Recorder {
     pub(crate) fn start(run: &StoredRun, first: Event) -> io::Result<(Self, mpsc::UnboundedReceiver<Delivery>)> {
         let (journal, mut state) = (Journal::create(&run.folder, now(), &first)?, RunState::new(run.id()));
-        state.apply(now(), first.clone());
+        state.apply(now(), Fact::Event(first.clone()));
         let (recorder, events) = Self::new(journal, state);
         recorder.listener.send((first, None)).ok();
         Ok((recorder, events))
@@ -40,29 +41,35 @@ impl Recorder {
         self.books.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn write(&self, event: Event) -> io::Result<()> {
+    /// A journal that cannot be written must not stop work from being saved.
+    fn write(&self, fact: Fact) {
         let ((journal, state), at) = (&mut *self.books(), now());
-        let written = journal.append(at, &event);
-        state.apply(at, event.clone());
-        if event == Event::RunEnded {
-            journal.close();
-        }
-        self.listener.send((event, None)).ok();
-        written
-    }
-
-    /// Records a fact. A journal that cannot be written must not stop work from being saved.
-    pub(crate) fn record(&self, event: Event) {
-        if let Err(error) = self.write(event) {
-            let text = format!("cannot write the run's journal, so `status` will be out of date: {error}");
+        if let Err(error) = journal.append(at, fact.clone()) {
+            let text = format!("cannot write the run's journal, so `status` is out of date until it can: {error}");
             self.listener.send((Event::Notice { task: None, text }, None)).ok();
         }
+        state.apply(at, fact.clone());
+        if let Fact::Event(event) = fact {
+            if event == Event::RunEnded {
+                journal.close();
+            }
+            self.listener.send((event, None)).ok();
+        }
     }
 
-    /// Records what is about to be done, and returns once that would survive a crash.
-    pub(crate) async fn intend(&self, event: Event) -> Result<()> {
-        let sync = self.write(event).map(|()| self.books().0.sync());
-        async { sync?.await }.await.context(|| "cannot write the run's journal")
+    pub(crate) fn record(&self, event: Event) {
+        self.write(Fact::Event(event));
+    }
+
+    pub(crate) fn mark(&self, mark: Mark) {
+        self.write(Fact::Mark(mark));
+    }
+
+    /// Returns once all that has been recorded would survive a crash. It comes before each effect
+    /// that must not be forgotten.
+    pub(crate) async fn settle(&self) -> Result<()> {
+        let sync = self.books().0.sync();
+        sync.await.context(|| "cannot write the run's journal")
     }
 
     pub(crate) fn notice(&self, task: &str, text: impl Into<String>) {

@@ -17,7 +17,7 @@ use serde_json::Value;
 
 use crate::attempt::Attempt;
 use crate::event::now;
-use crate::{Event, Report};
+use crate::{Event, Outcome, Report};
 
 pub(crate) const PROGRAM: &str = "sandfan-report";
 /// A file that [`set_up`] writes. Bash expands this value, so the path itself must not be in it.
@@ -66,13 +66,17 @@ async fn persist(workspace: &AnyWorkspace, command: &Command, tries: u32) -> Res
 
 impl Attempt {
     /// Records the reports that are made in `workspace` until `work` has ended.
-    pub(crate) async fn with_reports<T>(&self, workspace: &AnyWorkspace, work: impl Future<Output = T>) -> T {
+    pub(crate) async fn with_reports(&self, workspace: &AnyWorkspace, work: impl Future<Output = Outcome>) -> Outcome {
         let folder = prefix(workspace).join("reports");
         let (listening, mut work) = (self.listen(workspace, folder.clone()).shared(), pin!(work));
         let result = tokio::select! {
             result = &mut work => result,
             _ = listening.clone() => work.await,
         };
+        // The work may be going on, and a later runner reads the rest.
+        if result.is_cut_off() {
+            return result;
+        }
         let end = Command::shell(END).arg(folder);
         let drain = async { tokio::try_join!(listening, persist(workspace, &end, TRIES)) };
         let drained = async { tokio::time::timeout(PATIENCE, drain).await.unwrap_or(Err(Error::other("no answer"))) };
@@ -86,7 +90,7 @@ impl Attempt {
     }
 
     async fn listen(&self, workspace: &AnyWorkspace, folder: PathBuf) -> Result<()> {
-        let (mut next, mut kept) = (1_u64, 0);
+        let (mut next, mut kept, mut known) = (1_u64, 0, self.earlier.progress.reports);
         loop {
             let wait = Command::shell(include_str!("sh/await_reports.sh")).arg(&folder).arg(next.to_string());
             let output = persist(workspace, &wait.timeout(WAIT), u32::MAX).await?;
@@ -100,7 +104,10 @@ impl Attempt {
                     self.notice("its reports have passed 32 MiB, so later ones are dropped");
                     return Ok(());
                 }
-                self.decode(fields).into_iter().for_each(|event| self.shared.recorder.record(event));
+                match self.decode(fields) {
+                    Some(_) if known > 0 => known -= 1,
+                    event => event.into_iter().for_each(|event| self.shared.recorder.record(event)),
+                }
             }
         }
     }

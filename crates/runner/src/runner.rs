@@ -5,6 +5,7 @@ use sandfan_agents::Agent;
 use sandfan_core::{AnyProvider, Provider};
 use sandfan_git::Repo;
 
+use crate::environment::Environment;
 use crate::plan::Work;
 use crate::{AgentOn, Plan, PlannedTask, Task};
 
@@ -31,6 +32,10 @@ pub struct Runner {
     pub(crate) source: Option<PathBuf>,
     pub(crate) fail_fast: bool,
     pub(crate) keep: bool,
+    pub(crate) local_only: bool,
+    pub(crate) candidates: Option<Vec<String>>,
+    /// Whether it works for a merge.
+    pub(crate) is_errand: bool,
     pub(crate) host_provider: Option<String>,
     pub(crate) sandfan_program: PathBuf,
 }
@@ -51,6 +56,9 @@ impl Runner {
             source: None,
             fail_fast: false,
             keep: false,
+            local_only: false,
+            candidates: None,
+            is_errand: false,
             host_provider: None,
             sandfan_program: "sandfan".into(),
         }
@@ -82,6 +90,19 @@ impl Runner {
             Some(known) => *known = pool,
             None => self.pools.push(pool),
         }
+        self
+    }
+
+    /// Names the providers that a task may be given for what it [requires](Task::requires), in order of
+    /// preference. By default they are all, in the order in which they were added.
+    pub fn candidates(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.candidates = Some(names.into_iter().map(Into::into).collect());
+        self
+    }
+
+    /// Forbids every provider that is not [local](Provider::is_local), also in later runners of the same run.
+    pub fn local_only(mut self) -> Self {
+        self.local_only = true;
         self
     }
 
@@ -154,32 +175,45 @@ impl Runner {
         self
     }
 
+    pub(crate) fn pool(&self, name: &str) -> Option<&Pool> {
+        self.pools.iter().find(|pool| pool.name == name)
+    }
+
     pub(crate) fn host_pool(&self) -> Option<&Pool> {
-        self.pools.iter().find(|pool| Some(&pool.name) == self.host_provider.as_ref())
+        self.pool(self.host_provider.as_ref()?)
     }
 
-    pub(crate) fn pool_of(&self, task: &Task) -> Option<&Pool> {
-        self.pools.iter().find(|pool| task.provider.as_ref().is_none_or(|name| pool.name == *name))
-    }
-
-    /// The provider on which the task's agent itself runs.
-    pub(crate) fn agents_pool(&self, task: &Task) -> Option<&Pool> {
-        if task.agent_on == AgentOn::Host { self.host_pool() } else { self.pool_of(task) }
+    /// The provider on which the task's agent itself runs, when the task is on `pool`.
+    pub(crate) fn agents_pool<'a>(&'a self, task: &Task, pool: &'a Pool) -> Option<&'a Pool> {
+        if task.agent_on == AgentOn::Host { self.host_pool() } else { Some(pool) }
     }
 
     pub(crate) fn agent_of(&self, task: &Task) -> Option<&Agent> {
         self.agents.get(task.agent_name()).filter(|_| matches!(task.work, Work::Prompt { .. }))
     }
 
+    /// A line that says what a task was for, with no secret in it.
+    pub(crate) fn public_subject(&self, task: &Task) -> String {
+        let masker = Environment::new(task, self.agent_of(task), "").masker;
+        task.clone().map_texts(|text| masker.text(text)).subject()
+    }
+
     /// What each task of a [checked](Self::check) plan would run with.
     pub fn preview(&self, plan: &Plan) -> Vec<PlannedTask> {
-        let describe = |task: &Task| PlannedTask {
-            id: task.id.clone(),
-            provider: self.pool_of(task).map(|pool| pool.name.clone()).unwrap_or_default(),
-            agent: task.agent_name().into(),
-            agent_kind: self.agent_of(task).map(|agent| agent.kind().into()),
-            waits_for: task.dependencies().cloned().collect(),
+        let describe = |(task, stage): (&Task, usize)| {
+            let route = self.route(task).unwrap_or_default();
+            let mut names = route.pools.iter().map(|pool| pool.name.clone());
+            PlannedTask {
+                id: task.id.clone(),
+                provider: names.next().unwrap_or_default(),
+                agent: task.agent_name().into(),
+                agent_kind: self.agent_of(task).map(|agent| agent.kind().into()),
+                waits_for: task.dependencies().cloned().collect(),
+                stage,
+                why: Vec::from_iter([route.why].into_iter().chain(route.passed_over)).join("; "),
+                fallback: names.collect(),
+            }
         };
-        plan.tasks.iter().map(describe).collect()
+        plan.tasks.iter().zip(plan.stages()).map(describe).collect()
     }
 }

@@ -7,20 +7,21 @@ use std::sync::{Arc, Mutex, PoisonError};
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use sandfan_agents::Agent;
-use sandfan_core::text::shorten;
-use sandfan_core::{Cancel, ObjectId};
-use tokio::sync::{Semaphore, watch};
+use sandfan_core::{Cancel, Error, ObjectId};
+use tokio::sync::Semaphore;
 use tracing::Instrument;
 
 use crate::attempt::Attempt;
 use crate::budget::Budget;
+use crate::desk::Desk;
 use crate::environment::Environment;
 use crate::inbox::{self, Request};
 use crate::recorder::Recorder;
+use crate::retry::{self, Next};
 use crate::{Event, Outcome, Plan, Runner, StoredRun, Task, TaskStatus, Workspaces};
 
-/// How many characters of a message the journal keeps.
-const MAX_RECORDED: usize = 16 * 1024;
+/// How often in a row a task goes back to a workspace that seemed to have gone.
+const MAX_RETURNS: u32 = 5;
 
 /// What the tasks of a run share.
 pub(crate) struct Shared {
@@ -30,7 +31,9 @@ pub(crate) struct Shared {
     /// No ref of the user's leads to the base.
     pub(crate) base_is_loose: bool,
     pub(crate) against: Option<ObjectId>,
-    pub(crate) budget: Option<Budget>,
+    pub(crate) budget: Option<Arc<Budget>>,
+    /// The providers that did not answer at the start, and why.
+    pub(crate) down: HashMap<String, Error>,
     /// Each program whose credentials have been refused, and in which task.
     pub(crate) refused: Mutex<HashMap<String, String>>,
     pub(crate) stored: StoredRun,
@@ -55,61 +58,6 @@ impl Shared {
     }
 }
 
-/// Where one task is reached, over all its attempts.
-#[derive(Default)]
-pub(crate) struct Desk {
-    status: watch::Sender<TaskStatus>,
-    /// The messages that its agent is yet to be given.
-    pub(crate) mail: watch::Sender<Vec<String>>,
-    cancel: watch::Sender<Cancel>,
-}
-
-impl Desk {
-    /// Takes messages out of the mail, in order, for as long as `accept` does.
-    pub(crate) fn take_while(&self, mut accept: impl FnMut(&String) -> bool) -> Vec<String> {
-        let mut taken = Vec::new();
-        self.mail.send_if_modified(|mail| {
-            taken.extend(mail.drain(..mail.iter().take_while(|message| accept(message)).count()));
-            false
-        });
-        taken
-    }
-
-    pub(crate) fn put_back(&self, messages: Vec<String>) {
-        self.mail.send_modify(|mail| drop(mail.splice(..0, messages)));
-    }
-
-    pub(crate) fn cancel(&self) -> Cancel {
-        self.cancel.borrow().clone()
-    }
-
-    pub(crate) fn cancelled(&self, shared: &Shared) -> Outcome {
-        let what = if shared.cancel.is_cancelled() { "run" } else { "task" };
-        Outcome::new(TaskStatus::Cancelled, format!("the {what} was cancelled"))
-    }
-
-    /// Only an attempt's first outcome counts.
-    pub(crate) fn announce(&self, shared: &Shared, task: &str, outcome: Outcome) {
-        if self.status.borrow().has_ended() {
-            return;
-        }
-        let status = outcome.status;
-        // Otherwise the same failure could reopen it again and again.
-        if status != TaskStatus::Succeeded && !self.take_while(|_| true).is_empty() {
-            shared.recorder.notice(task, "it ended before its agent was given the latest message: send that again");
-        }
-        shared.recorder.record(Event::TaskEnded { task: task.into(), outcome });
-        if shared.runner.fail_fast && matches!(status, TaskStatus::Failed | TaskStatus::TimedOut) {
-            shared.cancel.cancel();
-        }
-        self.status.send_replace(status);
-    }
-
-    async fn ended(&self) -> TaskStatus {
-        self.status.subscribe().wait_for(|status| status.has_ended()).await.map_or(TaskStatus::Failed, |status| *status)
-    }
-}
-
 pub(crate) struct Board {
     shared: Arc<Shared>,
     order: Vec<String>,
@@ -122,9 +70,7 @@ impl Board {
     pub(crate) fn new(shared: Arc<Shared>, plan: Plan, parallel: usize) -> Self {
         let slots = |count: usize| Semaphore::new(count.clamp(1, Plan::MAX_TASKS));
         let seat = |task: Task| {
-            let desk = Desk::default();
-            desk.status.send_replace(shared.recorder.task(&task.id).status);
-            desk.cancel.send_replace(shared.cancel.child());
+            let desk = Desk::new(&shared.recorder.task(&task.id), &shared.cancel);
             (task.id.clone(), (task, Arc::new(desk)))
         };
         let pools = shared.runner.pools.iter();
@@ -139,12 +85,24 @@ impl Board {
         }
     }
 
-    /// Sees every task through that has not ended.
-    pub(crate) async fn run(self) {
-        let is_due = |id: &&String| !self.tasks[*id].1.status.borrow().has_ended();
-        let mut busy: HashSet<_> = self.order.iter().filter(is_due).collect();
-        // These are first polled in the plan's order, and semaphores are fair, so that is the order of the queue.
-        let mut work: FuturesUnordered<_> = self.order.iter().filter(is_due).map(|id| self.see_through(id)).collect();
+    /// Sees every task through that has not ended, and then ends the run.
+    pub(crate) async fn run(self, beside: impl Future<Output = ()>) {
+        tokio::join!(self.see_all_through(), beside);
+        if !self.shared.hurry.is_cancelled() {
+            self.shared.compare_branches().await;
+        }
+        if self.shared.base_is_loose {
+            self.shared.runner.repo.unpin(&self.shared.stored.base_pin()).await.ok();
+        }
+        self.shared.recorder.record(Event::RunEnded);
+    }
+
+    async fn see_all_through(&self) {
+        let mut due = Vec::from_iter(self.order.iter().filter(|id| !self.tasks[*id].1.has_ended()));
+        due.sort_by_cached_key(|id| !self.shared.recorder.task(id).progress.is_under_way());
+        let mut busy: HashSet<_> = due.iter().copied().collect();
+        // These are first polled in this order, and semaphores are fair, so that is the order of the queue.
+        let mut work: FuturesUnordered<_> = due.into_iter().map(|id| self.see_through(id)).collect();
         let mut ticks = tokio::time::interval(inbox::POLL);
         ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         while !work.is_empty() {
@@ -163,7 +121,6 @@ impl Board {
                 }
             }
         }
-        self.shared.recorder.record(Event::RunEnded);
     }
 
     /// Returns the task that has been sent a message.
@@ -174,9 +131,8 @@ impl Board {
             Request::Send { task: id, message } => {
                 let (task, desk) = self.tasks.get(&id)?;
                 let masker = Environment::new(task, self.shared.runner.agent_of(task), "").masker;
-                let text = shorten(&masker.text(&message), MAX_RECORDED).into();
-                self.shared.recorder.record(Event::Message { task: id, text });
-                desk.mail.send_modify(|mail| mail.push(message));
+                self.shared.recorder.record(Event::Message { task: id, text: masker.text(&message) });
+                desk.post(message);
                 return Some(&task.id);
             }
         }
@@ -186,10 +142,9 @@ impl Board {
     /// Makes a task that has ended pending again, if it has mail. Returns whether it had.
     pub(crate) fn reopen(&self, id: &str) -> bool {
         let desk = &self.tasks[id].1;
-        let has_mail = !desk.mail.borrow().is_empty();
+        let has_mail = desk.has_ended() && desk.has_mail();
         if has_mail {
-            desk.status.send_replace(TaskStatus::Pending);
-            desk.cancel.send_replace(self.shared.cancel.child());
+            desk.open(TaskStatus::Pending, &self.shared.cancel);
             self.shared.recorder.record(Event::TaskReopened { task: id.into() });
         }
         has_mail
@@ -201,38 +156,71 @@ impl Board {
         let budget = self.shared.budget.as_ref().filter(|_| self.shared.runner.agent_of(task).is_some());
         budget.inspect(|budget| budget.expect(1));
         async move {
-            if let Err(outcome) = self.attempt(task, desk).await {
-                desk.announce(&self.shared, id, *outcome);
+            let (mut removals, mut returns) = (Vec::new(), 0);
+            loop {
+                match self.attempt(task, desk, returns < MAX_RETURNS).await {
+                    Ok(Next::Done) => break,
+                    Ok(Next::Retry(removal)) => removals.push(removal),
+                    Ok(Next::Return) => {
+                        returns += 1;
+                        self.shared.recorder.record(Event::TaskResumed { task: id.clone() });
+                    }
+                    Err(outcome) => break desk.announce(&self.shared, id, *outcome),
+                }
+                desk.rewind(self.shared.recorder.task(id).given());
             }
+            futures::future::join_all(removals).await;
             budget.inspect(|budget| budget.expect(-1));
             id
         }
     }
 
     /// Fails with the outcome of a task that has not announced one.
-    async fn attempt(&self, task: &Task, desk: &Arc<Desk>) -> Result<(), Box<Outcome>> {
-        let (shared, cancel) = (&self.shared, desk.cancel());
-        let is_first = shared.recorder.task(&task.id).base.is_none();
+    async fn attempt(&self, task: &Task, desk: &Arc<Desk>, may_return: bool) -> Result<Next, Box<Outcome>> {
+        let (shared, cancel, state) = (&self.shared, desk.cancel(), self.shared.recorder.task(&task.id));
+        let (is_first, is_under_way) = (state.base.is_none(), state.progress.is_under_way());
         let unstarted =
             |reason: String| Outcome::new(if is_first { TaskStatus::Skipped } else { TaskStatus::Failed }, reason);
-        let pool =
-            shared.runner.pool_of(task).ok_or_else(|| unstarted("its provider is no longer configured".into()))?;
-        if !is_first {
+        let name = (!is_under_way).then(|| self.avoid_what_is_down(task, &state.provider, !is_first));
+        let name = name.flatten().unwrap_or(state.provider.clone());
+        let pool = shared.runner.pool(&name).ok_or_else(|| unstarted("its provider is no longer configured".into()))?;
+        if !is_first && !is_under_way {
             shared.runner.check_alone(task).map_err(|error| unstarted(error.to_string()))?;
         }
+        let provider_slots = &self.provider_slots[&pool.name];
         let turn = async {
             if let Some(name) = self.failed_dependency(task).await.filter(|_| is_first) {
                 return Ok(Err(format!("`{name}` did not succeed")));
             }
-            let slots = (self.provider_slots[&pool.name].acquire().await, self.slots.acquire().await);
+            if state.failures > 0 {
+                tokio::time::sleep(retry::pause(&state)).await;
+            }
+            let slots = (provider_slots.acquire().await.ok(), self.slots.acquire().await.ok());
             Ok(shared.obstacle(task).filter(|_| is_first).map_or(Ok(slots), Err))
         };
-        let _slots = cancel.unless(turn).await.map_err(|_| desk.cancelled(shared))?.map_err(unstarted)?;
+        let _slots = match is_under_way {
+            // It runs already, whatever the limits are now.
+            true => (provider_slots.try_acquire().ok(), self.slots.try_acquire().ok()),
+            false => cancel.unless(turn).await.map_err(|_| desk.cancelled(shared))?.map_err(unstarted)?,
+        };
 
         let span = tracing::info_span!("task", id = task.id);
         let attempt = Attempt::new(shared.clone(), task.clone(), pool.clone(), desk.clone());
-        let panicked = || Outcome::new(TaskStatus::Failed, "sandfan or the provider panicked; any workspace is kept");
-        Ok(tokio::spawn(attempt.run().instrument(span)).await.map_err(|_| panicked())?)
+        let panicked = || Outcome {
+            is_unsaved: true,
+            ..Outcome::new(TaskStatus::Failed, "sandfan or the provider panicked; any workspace is kept")
+        };
+        Ok(tokio::spawn(attempt.run(may_return).instrument(span)).await.map_err(|_| panicked())?)
+    }
+
+    /// Moves a task whose provider did not answer at the start to its fallback, and returns that.
+    fn avoid_what_is_down(&self, task: &Task, name: &str, continues: bool) -> Option<String> {
+        let (error, provider) = (self.shared.down.get(name)?, self.shared.fallback(task, name)?);
+        let outcome =
+            Outcome { error_kind: Some(error.kind()), ..Outcome::new(TaskStatus::Failed, format!("{error:#}")) };
+        let event = Event::TaskRetried { task: task.id.clone(), provider: provider.clone(), outcome, continues };
+        self.shared.recorder.record(event);
+        Some(provider)
     }
 
     /// Waits for the task's dependencies, but no longer once one in its `after` has not succeeded.

@@ -1,25 +1,25 @@
-//! What happens before a run's first task, or a follow-up.
+//! What happens before a run's first task.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
+use std::time::Duration;
 
-use sandfan_core::{Cancel, Capability, Context, Error, ErrorKind, ObjectId, Provider, Result};
+use sandfan_core::{Cancel, Context, Error, ErrorKind, ObjectId, Provider, Result};
 
 use crate::budget::Budget;
 use crate::environment::Environment;
-use crate::inbox::Request;
-use crate::journal::Journal;
 use crate::recorder::Recorder;
 use crate::runner::Pool;
 use crate::schedule::{Board, Shared};
-use crate::{Event, Plan, Run, Runner, Runs, StoredPlan, StoredRun, Task, Workspaces};
+use crate::{Event, Plan, Run, Runner, Runs, StoredPlan, StoredRun, Task, TaskState, Workspaces};
 
 /// Agents mostly wait for a model, so this has nothing to do with the number of cores.
 const DEFAULT_PARALLEL: usize = 8;
+/// How long a provider whose tasks have a fallback gets to answer.
+const PATIENCE: Duration = Duration::from_secs(30);
 
-fn isolates(pool: &Pool) -> bool {
-    pool.provider.capabilities().has(Capability::Isolation)
-}
+/// A task, with the providers that may yet have it.
+pub(crate) type Routed<'a> = (&'a Task, Vec<&'a Pool>);
 
 impl Runner {
     /// Checks the plan, the base, the agents' credentials and each provider in use, and starts the
@@ -28,10 +28,11 @@ impl Runner {
         self.check(&plan)?;
         let (base, leaves_changes_out) = self.resolve_base().await?;
         let stored_plan = StoredPlan::new(self, &plan, self.resolve_against(&plan, &base).await?);
-        self.check_access(&plan.tasks).await?;
+        let routed = Vec::from_iter(plan.tasks.iter().map(|task| (task, self.route(task).unwrap_or_default().pools)));
+        let (down, parallel) = (self.check_access(&routed).await?, self.parallel_for(&routed));
 
         let cannot_write = || format!("cannot write to {}", self.repo.state_dir().display());
-        let stored = Runs::new(&self.repo).create().context(cannot_write)?;
+        let stored = Runs::new(&self.repo).create(self.is_errand).context(cannot_write)?;
         stored_plan.write(&stored).context(cannot_write)?;
         let first = Event::RunStarted { base: base.clone(), tasks: self.preview(&plan) };
         let (recorder, events) = Recorder::start(&stored, first).context(cannot_write)?;
@@ -39,55 +40,35 @@ impl Runner {
         for text in leaves_changes_out.then(|| left_out.into()).into_iter().chain(self.notices(&plan)) {
             recorder.record(Event::Notice { task: None, text });
         }
-        let parallel = self.parallel_for(&plan.tasks);
-        let shared = self.share(&stored_plan, stored, recorder, base, parallel);
-        Ok(Run::new(shared.clone(), events, tokio::spawn(Board::new(shared, plan, parallel).run())))
+        if stored_plan.base_is_loose {
+            self.repo.pin(&stored.base_pin(), &base).await?;
+        }
+        let shared = self.share(&stored_plan, stored, recorder, base, parallel, down);
+        Ok(Run::new(shared.clone(), events, tokio::spawn(Board::new(shared, plan, parallel).run(async {}))))
     }
 
-    /// Continues a task of a run that has ended: its agent gets `message` in the same conversation,
-    /// and its work goes on the same branch. `plan` is [the run's](StoredRun::plan), and this runner
-    /// needs the providers that it names.
-    ///
-    /// Returns `None` if another runner has the run, which takes messages from [`StoredRun::send`].
-    pub async fn follow_up(&self, run: &StoredRun, plan: StoredPlan, task: &str, message: &str) -> Result<Option<Run>> {
-        run.state()?.check_message(task, message)?;
-        let runner = Self { agents: plan.agents.clone(), keep: plan.keep, fail_fast: false, ..self.clone() };
-        let tasks = plan.clone().into_plan();
-        let own: Vec<_> = tasks.tasks.iter().filter(|known| known.id == task).cloned().collect();
-        own.iter().try_for_each(|task| runner.check_alone(task))?;
-        runner.check_access(&own).await?;
-
-        let Some(journal) = Journal::reopen(&run.folder).context(|| "cannot open the run's journal")? else {
-            return Ok(None);
-        };
-        let state = run.state()?;
-        let Some(base) = state.base.clone().filter(|_| state.ended) else {
-            let fix = "`sandfan ws destroy TASK` saves what a task has done";
-            return Err(Error::invalid(format!("the runner of {} has died, so it takes no message; {fix}", run.id())));
-        };
-        let ((recorder, events), parallel) = (Recorder::new(journal, state), runner.parallel_for(&own));
-        let shared = runner.share(&plan, run.clone(), recorder, base, parallel);
-        let board = Board::new(shared.clone(), tasks, parallel);
-        board.handle(Request::Send { task: task.into(), message: message.into() }).inspect(|id| _ = board.reopen(id));
-        Ok(Some(Run::new(shared, events, tokio::spawn(board.run()))))
-    }
-
-    fn share(
+    pub(crate) fn share(
         &self,
         plan: &StoredPlan,
         stored: StoredRun,
         recorder: Recorder,
         base: ObjectId,
         parallel: usize,
+        down: HashMap<String, Error>,
     ) -> Arc<Shared> {
-        let spent = recorder.state().tasks.iter().map(|task| task.charged).sum();
+        let charged = |task: &TaskState| {
+            let worked = task.progress.worked.as_ref().map(|outcome| outcome.charged);
+            task.charged.max(worked.or(task.progress.talk().map(|talk| talk.charged)).unwrap_or(0.0))
+        };
+        let spent = recorder.state().tasks.iter().map(charged).sum();
         Arc::new(Shared {
             runner: self.clone(),
             workspaces: Workspaces::new(self.repo.clone()),
             base,
             base_is_loose: plan.base_is_loose,
             against: plan.against.clone(),
-            budget: plan.max_cost.map(|total| Budget::new(total, spent, parallel)),
+            budget: plan.max_cost.map(|total| Budget::new(total, spent, parallel).into()),
+            down,
             refused: Default::default(),
             stored,
             recorder,
@@ -96,22 +77,16 @@ impl Runner {
         })
     }
 
-    fn pools_of(&self, tasks: &[Task]) -> impl Iterator<Item = &Pool> {
-        let pools: BTreeMap<_, _> =
-            tasks.iter().filter_map(|task| self.pool_of(task)).map(|pool| (&pool.name, pool)).collect();
-        pools.into_values()
+    pub(crate) fn parallel_for(&self, routed: &[Routed<'_>]) -> usize {
+        let limits = routed.iter().filter_map(|(_, pools)| pools.first()?.max_parallel);
+        self.parallel.unwrap_or(limits.fold(DEFAULT_PARALLEL, usize::max))
     }
 
-    fn parallel_for(&self, tasks: &[Task]) -> usize {
-        let highest_limit =
-            self.pools_of(tasks).filter_map(|pool| pool.max_parallel).fold(DEFAULT_PARALLEL, usize::max);
-        self.parallel.unwrap_or(highest_limit)
-    }
-
-    /// Whether each agent that will have no login has a credential, and each provider answers.
-    async fn check_access(&self, tasks: &[Task]) -> Result<()> {
-        for task in tasks {
-            let pool = self.agents_pool(task).filter(|pool| isolates(pool) && !pool.provider.has_secrets());
+    /// Whether each agent that will have no login has a credential, and each task has a provider
+    /// that answers. Returns those that do not.
+    pub(crate) async fn check_access(&self, routed: &[Routed<'_>]) -> Result<HashMap<String, Error>> {
+        for (task, pool) in routed.iter().flat_map(|(task, pools)| pools.iter().map(move |pool| (task, pool))) {
+            let pool = self.agents_pool(task, pool).filter(|pool| pool.isolates() && !pool.provider.has_secrets());
             let Some((agent, pool)) = self.agent_of(task).zip(pool) else { continue };
             let env = Environment::new(task, Some(agent), "");
             agent.check_credentials(|name| env.get(name).is_some_and(|value| !value.is_empty())).map_err(|error| {
@@ -121,27 +96,41 @@ impl Runner {
                 Error::new(error.kind(), format!("task `{}`: {problem}: {fix}", task.id))
             })?;
         }
-        let check = async |pool: &Pool| {
-            let unusable = |error: Error| {
-                Error::new(error.kind(), format!("the provider `{}` cannot be used", pool.name)).with_source(error)
-            };
-            pool.provider.check().await.map_err(unusable)
-        };
-        futures::future::try_join_all(Vec::from_iter(self.pools_of(tasks).map(check))).await.map(drop)
+        let (mut down, mut asked) = (HashMap::<String, Error>::new(), BTreeSet::new());
+        loop {
+            // Each provider that is next for some task, and whether any of those has no other.
+            let mut due = BTreeMap::new();
+            for (_, pools) in routed.iter().filter(|(_, pools)| !pools.is_empty()) {
+                let index = pools.iter().position(|pool| !down.contains_key(&pool.name));
+                let index = index.ok_or_else(|| down[&pools[0].name].clone())?;
+                if !asked.contains(&pools[index].name) {
+                    due.entry(&pools[index].name).or_insert((pools[index], false)).1 |= index + 1 == pools.len();
+                }
+            }
+            if due.is_empty() {
+                return Ok(down);
+            }
+            asked.extend(due.keys().copied());
+            let checks = Vec::from_iter(due.into_values().map(|(pool, is_last)| check(pool, is_last)));
+            down.extend(futures::future::try_join_all(checks).await?.into_iter().flatten());
+        }
     }
 
-    /// What the user should know about the plan's agents. What one may do outside a sandbox is said
-    /// once in a repository.
+    /// What the user should know about the plan's agents and fallbacks. What an agent may do outside a
+    /// sandbox is said once in a repository.
     fn notices(&self, plan: &Plan) -> BTreeSet<String> {
         let (mut notices, mut seen) = (BTreeSet::new(), BTreeSet::new());
         for task in &plan.tasks {
-            let Some((agent, pool)) = self.agent_of(task).zip(self.agents_pool(task)) else { continue };
+            let route = self.route(task).unwrap_or_default();
+            notices.extend(route.passed_over);
+            let pool = route.pools.first().and_then(|pool| self.agents_pool(task, pool));
+            let Some((agent, pool)) = self.agent_of(task).zip(pool) else { continue };
             let name = task.agent_name();
             if !agent.unapplied().is_empty() {
                 notices.insert(format!("these fields of `{name}` are not applied: {}", agent.unapplied().join(", ")));
             }
             let mark = self.repo.state_dir().join("told").join(format!("{}-{name}", pool.provider.kind()));
-            if !isolates(pool) && seen.insert(mark.clone()) && !mark.exists() {
+            if !pool.isolates() && seen.insert(mark.clone()) && !mark.exists() {
                 mark.parent().map(std::fs::create_dir_all);
                 std::fs::write(mark, "").ok();
                 let (pool, may) = (&pool.name, agent.permissions());
@@ -176,5 +165,18 @@ impl Runner {
             ));
         }
         Ok(Some(against))
+    }
+}
+
+/// Returns why the provider is down, if it is. Bad settings or credentials are an error, whatever the fallback.
+async fn check(pool: &Pool, is_last: bool) -> Result<Option<(String, Error)>> {
+    let checked = tokio::time::timeout(if is_last { Duration::MAX } else { PATIENCE }, pool.provider.check()).await;
+    let Err(error) = checked.unwrap_or(Err(Error::new(ErrorKind::Timeout, "it does not answer"))) else {
+        return Ok(None);
+    };
+    let error = Error::new(error.kind(), format!("the provider `{}` cannot be used", pool.name)).with_source(error);
+    match is_last || matches!(error.kind(), ErrorKind::Auth | ErrorKind::InvalidInput) {
+        true => Err(error),
+        false => Ok(Some((pool.name.clone(), error))),
     }
 }

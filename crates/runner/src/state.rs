@@ -7,7 +7,9 @@ use sandfan_core::{ErrorKind, ObjectId, WorkspaceId};
 use serde::Serialize;
 
 use crate::event::now;
-use crate::{Event, Outcome, Phase, PlannedTask, Report, Saved, TaskStatus};
+use crate::journal::Fact;
+use crate::progress::Progress;
+use crate::{Conflict, Event, Outcome, Phase, PlannedTask, Report, Saved, TaskStatus};
 
 /// A run, as of some moment. Serialised, it is what `sandfan status --json` prints.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
@@ -21,11 +23,16 @@ pub struct RunState {
     pub ended: bool,
     /// The tasks, in the plan's order.
     pub tasks: Vec<TaskState>,
+    /// The branches that were found to conflict when it last ended.
+    pub conflicts: Vec<Conflict>,
     /// The reports of all tasks, in the order of their arrival.
     #[serde(skip)]
     pub reports: Vec<Report>,
     #[serde(skip)]
     positions: HashMap<String, usize>,
+    /// Each workspace whose attempt has ended, and whether its work is on the host.
+    #[serde(skip)]
+    pub(crate) finished: HashMap<WorkspaceId, bool>,
 }
 
 /// One task of a [`RunState`].
@@ -62,9 +69,25 @@ pub struct TaskState {
     pub reports: usize,
     /// The agent's own name for its conversation.
     pub session: Option<String>,
-    /// The start of each message that it was sent.
+    /// Each message that it was sent.
     #[serde(skip)]
     pub(crate) messages: Vec<String>,
+    /// How many of them earlier attempts have dealt with.
+    #[serde(skip)]
+    pub(crate) dealt_with: usize,
+    /// 1, and one more for each time that it has started over. Each has logs of its own.
+    pub attempt: u32,
+    /// How often its present provider has failed it.
+    #[serde(skip)]
+    pub(crate) failures: u32,
+    /// Whether it has been reopened by a message.
+    #[serde(skip)]
+    pub(crate) is_follow_up: bool,
+    #[serde(skip)]
+    pub(crate) progress: Progress,
+    /// Until when its workspace is sure to last with no runner, in milliseconds since 1970. `None`
+    /// if it waits to be collected.
+    pub collect_by: Option<i64>,
     /// Until when its agent waits out a rate limit, in milliseconds since 1970.
     pub waiting_until: Option<i64>,
     /// Why it did not succeed.
@@ -98,6 +121,9 @@ pub struct TaskState {
     earlier_time: i64,
     #[serde(skip)]
     pub(crate) charged: f64,
+    /// The part of that from before it was restarted, which counts only against the run.
+    #[serde(skip)]
+    pub(crate) forgiven: f64,
     /// What it passed to `done`, and whether it has gone on since.
     #[serde(skip)]
     done: Option<(String, bool)>,
@@ -118,9 +144,13 @@ impl RunState {
         self.tasks.iter().all(|task| task.status == TaskStatus::Succeeded)
     }
 
-    /// Takes in an event that happened `at` that many milliseconds since 1970.
-    pub(crate) fn apply(&mut self, at: i64, event: Event) -> Option<()> {
-        let Self { tasks, positions, .. } = self;
+    /// Takes in what happened `at` that many milliseconds since 1970.
+    pub(crate) fn apply(&mut self, at: i64, fact: Fact) -> Option<()> {
+        let Self { tasks, positions, finished, .. } = self;
+        let event = match fact {
+            Fact::Event(event) => event,
+            Fact::Mark(mark) => return positions.get(mark.task()).map(|&index| tasks[index].progress.apply(mark)),
+        };
         match event {
             Event::RunStarted { base, tasks: planned } => {
                 *positions = planned.iter().enumerate().map(|(index, task)| (task.id.clone(), index)).collect();
@@ -130,11 +160,38 @@ impl RunState {
             Event::TaskStarted { task, workspace, base } => {
                 let task = &mut tasks[*positions.get(&task)?];
                 (task.status, task.phase, task.started_at) = (TaskStatus::Running, Some(Phase::Create), Some(at));
-                (task.workspace, task.base) = (Some(workspace), task.base.take().or(Some(base)));
+                let continues =
+                    if task.progress.is_under_way() { task.progress.continues } else { task.base.is_some() };
+                task.progress = Progress::new(workspace.clone(), continues, task.dealt_with);
+                (task.workspace, task.base) = (Some(workspace), task.base.take().filter(|_| continues).or(Some(base)));
             }
+            Event::RunResumed { .. } => self.ended = false,
+            Event::TaskResumed { task } => {
+                let task = &mut tasks[*positions.get(&task)?];
+                (task.status, task.ended_at, task.error, task.error_kind) = (TaskStatus::Running, None, None, None);
+                finished.remove(task.workspace.as_ref()?);
+            }
+            Event::Expires { task, by } => tasks[*positions.get(&task)?].collect_by = Some(by),
+            Event::TaskRetried { task, provider, outcome, continues } => {
+                let task = &mut tasks[*positions.get(&task)?];
+                finished.extend(task.workspace.take().map(|id| (id, true)));
+                task.failures = if task.provider == provider { task.failures + 1 } else { 0 };
+                (task.charged, task.cost) = (task.charged.max(outcome.charged), outcome.cost.or(task.cost));
+                task.ended_at = Some(at);
+                task.try_again(provider, continues);
+            }
+            Event::TaskRestarted { task, provider, continues } => {
+                let task = &mut tasks[*positions.get(&task)?];
+                (task.failures, task.forgiven, task.workspace) = (0, task.charged, None);
+                task.dealt_with = task.progress.dealt_with_before;
+                task.try_again(provider, continues);
+            }
+            Event::Conflicts { conflicts } => self.conflicts = conflicts,
             Event::TaskReopened { task } => {
                 self.ended = false;
-                tasks[*positions.get(&task)?].reopen();
+                let task = &mut tasks[*positions.get(&task)?];
+                task.is_follow_up = task.base.is_some();
+                task.reopen();
             }
             Event::Phase { task, phase } => {
                 let task = &mut tasks[*positions.get(&task)?];
@@ -149,16 +206,25 @@ impl RunState {
                 task.done.iter_mut().for_each(|(_, has_gone_on)| *has_gone_on = true);
             }
             Event::Report(report) => {
-                tasks[*positions.get(&report.task)?].reports += 1;
+                let task = &mut tasks[*positions.get(&report.task)?];
+                (task.reports, task.progress.reports) = (task.reports + 1, task.progress.reports + 1);
                 self.reports.push(report);
             }
             Event::Done { task, summary, findings } => {
                 let task = &mut tasks[*positions.get(&task)?];
                 (task.summary, task.findings, task.done) = (Some(summary.clone()), findings, Some((summary, false)));
+                task.progress.reports += 1;
             }
             Event::Saved { task, saved } => tasks[*positions.get(&task)?].take_in(saved),
-            Event::TaskEnded { task, outcome } => tasks[*positions.get(&task)?].end(at, outcome),
-            Event::Destroyed { task } => tasks[*positions.get(&task)?].workspace = None,
+            Event::TaskEnded { task, outcome } => {
+                let task = &mut tasks[*positions.get(&task)?];
+                finished.extend(task.progress.workspace.clone().map(|id| (id, !outcome.is_unsaved)));
+                task.end(at, outcome);
+            }
+            Event::Destroyed { task } => {
+                let task = &mut tasks[*positions.get(&task)?];
+                (task.workspace, task.progress.workspace, task.collect_by) = (None, None, None);
+            }
             Event::RunEnded => self.ended = true,
             Event::Activity { .. } | Event::Progress { .. } => {}
         }
@@ -168,7 +234,7 @@ impl RunState {
 
 impl TaskState {
     fn new(PlannedTask { id, provider, agent, agent_kind, .. }: PlannedTask) -> Self {
-        Self { id, provider, agent, agent_kind, ..Self::default() }
+        Self { id, provider, agent, agent_kind, attempt: 1, ..Self::default() }
     }
 
     /// How long it has worked, follow-ups included, if it has started.
@@ -181,6 +247,9 @@ impl TaskState {
         (self.status, self.exit_code, self.ended_at) = (outcome.status, outcome.exit_code, Some(at));
         (self.error, self.error_kind, self.waiting_until) = (outcome.error, outcome.error_kind, None);
         self.charged = self.charged.max(outcome.charged);
+        // A failure drops the messages that the agent was not given.
+        self.dealt_with = if self.status == TaskStatus::Succeeded { self.given() } else { self.messages.len() };
+        self.progress.workspace.take_if(|_| !outcome.is_unsaved);
         // A follow-up whose agent never ran leaves what the agent said before.
         if outcome.exit_code.is_none() && outcome.session.is_none() && outcome.cost.is_none() {
             return;
@@ -196,7 +265,24 @@ impl TaskState {
     fn reopen(&mut self) {
         self.earlier_time += self.ended_at.take().zip(self.started_at.take()).map_or(0, |(end, start)| end - start);
         (self.status, self.phase, self.exit_code) = (TaskStatus::Pending, None, None);
-        (self.error, self.error_kind) = (None, None);
+        (self.error, self.error_kind, self.waiting_until, self.collect_by) = (None, None, None, None);
+        self.progress = Progress { dealt_with_before: self.dealt_with, ..Progress::default() };
+    }
+
+    /// How many of its messages its agent has been given.
+    pub(crate) fn given(&self) -> usize {
+        self.progress.given.filter(|_| self.progress.is_under_way()).unwrap_or(self.dealt_with).min(self.messages.len())
+    }
+
+    fn try_again(&mut self, provider: String, continues: bool) {
+        self.provider = provider;
+        if !continues {
+            self.attempt += u32::from(self.base.take().is_some());
+            (self.branch, self.commit, self.result, self.summary, self.session, self.done) = Default::default();
+            (self.files, self.insertions, self.deletions, self.dealt_with, self.is_follow_up) = Default::default();
+            (self.artifacts, self.committed_secrets, self.findings) = Default::default();
+        }
+        self.reopen();
     }
 
     /// A follow-up adds to what was saved before.

@@ -1,6 +1,5 @@
 //! Runs one command of a task as a job, and keeps its output.
 
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use futures::TryStreamExt;
@@ -9,10 +8,13 @@ use sandfan_core::{
     AnyWorkspace, Chunk, Command, Error, ErrorKind, ExitCause, Job, JobEnd, JobEvent, Offsets, Result, Workspace,
     format_duration,
 };
+use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep_until};
 
 use crate::attempt::Attempt;
-use crate::log::Log;
+use crate::log::{Log, next_start};
+use crate::progress::{Begun, Mark};
+use crate::turns::Talk;
 use crate::{LogStream, Outcome, Phase, TaskStatus};
 
 /// How long a cancelled command gets to clean up.
@@ -32,11 +34,13 @@ pub(crate) struct Step {
     pub(crate) max_tool_calls: Option<u32>,
     /// When to stop it, if that is before the command's own timeout.
     pub(crate) time_left: Option<Duration>,
+    /// The conversation that it is a turn of.
+    pub(crate) talk: Option<Talk>,
 }
 
 impl Step {
     pub(crate) fn plain(phase: Phase, command: Command) -> Self {
-        Self { phase, command, transcript: Transcript::new(""), max_tool_calls: None, time_left: None }
+        Self { phase, command, transcript: Transcript::new(""), max_tool_calls: None, time_left: None, talk: None }
     }
 }
 
@@ -49,7 +53,8 @@ pub(crate) struct Ended {
 }
 
 /// Why we stopped a job.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub(crate) enum Stopped {
     Cancelled,
     AfterResult,
@@ -91,50 +96,73 @@ impl Running {
 }
 
 impl Attempt {
+    /// Whether an earlier runner had got as far as this job.
+    pub(crate) fn has_begun(&self, phase: Phase, turn: u32) -> Option<&Begun> {
+        self.earlier.progress.job.as_deref().filter(|job| (job.phase, job.turn) == (phase, turn))
+    }
+
+    /// Starting a job twice runs it once, so a step that an earlier runner began is simply taken again.
     pub(crate) async fn step(&self, workspace: &AnyWorkspace, step: Step) -> Result<Ended> {
-        let Step { phase, command, transcript, max_tool_calls, time_left } = step;
-        if self.cancel.is_cancelled() {
-            return Err(Error::new(ErrorKind::Cancelled, "cancelled"));
+        let Step { phase, command, transcript, max_tool_calls, time_left, talk } = step;
+        let turn = talk.as_ref().map_or(0, |talk| talk.turn);
+        let paths =
+            [LogStream::Stdout, LogStream::Stderr].map(|stream| self.shared.stored.log(&self.earlier, phase, stream));
+        let begun = self.has_begun(phase, turn);
+        let logs = begun.map_or_else(|| paths.each_ref().map(|path| next_start(path)), |job| job.logs);
+        if begun.is_none() {
+            if self.cancel.is_cancelled() {
+                return Err(Error::new(ErrorKind::Cancelled, "cancelled"));
+            }
+            self.enter(phase);
+            self.shared.recorder.mark(Mark::Job { task: self.task.id.clone(), job: Begun { phase, turn, logs, talk } });
+            self.shared.recorder.settle().await?;
         }
-        self.enter(phase);
-        let id = match (phase == Phase::Run).then(|| self.turns.fetch_add(1, Ordering::Relaxed)) {
-            None | Some(0) => phase.to_string(),
-            Some(earlier) => format!("{phase}-{}", earlier + 1),
-        };
+        let id = if turn == 0 { phase.to_string() } else { format!("{phase}-{}", turn + 1) };
+        let [stdout, stderr] = paths;
         let mut running = Running {
             job: workspace.jobs().start(&id.parse()?, &command).await?,
-            stdout: Log::new(self, phase, LogStream::Stdout, transcript),
-            stderr: Log::new(self, phase, LogStream::Stderr, Transcript::new("")),
+            stdout: Log::new(self, stdout, logs[0], transcript),
+            stderr: Log::new(self, stderr, logs[1], Transcript::new("")),
             max_tool_calls,
             idle_timeout: self.task.idle_timeout.filter(|_| phase == Phase::Run),
             overdue_at: time_left
                 .or(command.get_timeout().map(|limit| limit.saturating_add(OVERDUE)))
                 .and_then(|limit| Instant::now().checked_add(limit)),
-            stopped: None,
+            stopped: begun.and(self.earlier.progress.stopped),
             heard: Vec::new(),
         };
         let end = self.follow(&mut running).await;
-        running.stdout.push(self, None).await;
-        running.stderr.push(self, None).await;
-        if phase == Phase::Run || running.stopped.is_some() || end.is_err() {
-            // None of the command's children may write what the branch would then lack.
+        // What is held back may begin a secret, and the rest of it may yet be read.
+        if end.is_ok() {
+            running.stdout.push(self, None).await;
+            running.stderr.push(self, None).await;
+        }
+        let (mut outcome, failure) = match &end {
+            Ok(end) => self.judge(phase, &running, *end),
+            Err(error) => (self.failure(error), None),
+        };
+        // None of the command's children may write what the branch would then lack. One that is out of
+        // reach goes on, for a later runner.
+        if (phase == Phase::Run || running.stopped.is_some() || end.is_err()) && !outcome.is_cut_off() {
             self.stop(&running.job).await.ok();
         }
-        let (mut outcome, failure) = match end {
-            Ok(end) => self.judge(phase, &running, end),
-            Err(error) => (self.failure(&error), None),
-        };
         let transcript = &running.stdout.transcript;
         outcome.session = transcript.session().map(Into::into);
-        if !outcome.succeeded() {
-            self.desk.put_back(running.heard.split_off(running.heard.len().saturating_sub(transcript.unread())));
+        // A job that had no runner may have closed its stdin before the latest messages.
+        if !outcome.succeeded() || begun.is_some() {
+            let unread = running.heard.split_off(running.heard.len().saturating_sub(transcript.unread()));
+            self.desk.rewind(self.desk.given() - unread.len());
         }
         Ok(Ended { outcome, failure, tool_calls: transcript.tool_calls(), heard: running.heard })
     }
 
     /// Reads the job to its end, talks to it, and stops it when that is due.
     async fn follow(&self, running: &mut Running) -> Result<JobEnd> {
-        let (mut events, mut mail) = (running.job.follow(Offsets::default()), self.desk.mail.subscribe());
+        if running.stopped.is_some() {
+            self.stop(&running.job).await?;
+        }
+        let from = Offsets { stdout: running.stdout.from, stderr: running.stderr.from };
+        let (mut events, mut mail) = (running.job.follow(from), self.desk.mail.subscribe());
         let (mut last_output, mut result_at, mut sent) = (Instant::now(), None, 0);
         // When an agent that has been asked to stop is made to.
         let mut last_call = None;
@@ -165,6 +193,7 @@ impl Attempt {
                 }
             };
             running.stopped = Some(why);
+            self.shared.recorder.mark(Mark::Stopping { task: self.task.id.clone(), why });
             let is_asked = running.stdout.transcript.interrupt()
                 && matches!(tokio::time::timeout(LAST_WORDS, send_input(running, &mut sent)).await, Ok(Ok(())));
             last_call = is_asked.then(|| (Instant::now() + LAST_WORDS, why));
@@ -190,7 +219,7 @@ impl Attempt {
 
     fn judge(&self, phase: Phase, running: &Running, end: JobEnd) -> (Outcome, Option<Failure>) {
         let JobEnd::Exited(status) = end else {
-            return (Outcome::new(TaskStatus::Failed, "lost: the command died with no exit status"), None);
+            return (self.failure(&Error::new(ErrorKind::Lost, "lost: the command died with no exit status")), None);
         };
         let transcript = &running.stdout.transcript;
         let mut verdict = transcript.verdict(status);

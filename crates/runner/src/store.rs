@@ -12,6 +12,9 @@ use sandfan_git::Repo;
 use crate::{Phase, RunState, TaskState, journal};
 use sandfan_core::text::suggest;
 
+/// Ends the id of a run that a merge made, to verify or to resolve. It never counts as the latest.
+const ERRAND: &str = "-merge";
+
 /// One of a command's two output streams.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LogStream {
@@ -56,7 +59,7 @@ impl Runs {
             }
             None => "this repository has no runs yet".into(),
         };
-        let found = runs.iter().find(|run| id.is_none_or(|id| run.id == id));
+        let found = runs.iter().find(|run| id.map_or(!run.is_errand(), |id| run.id == id));
         found.cloned().ok_or_else(|| Error::new(ErrorKind::NotFound, missing()))
     }
 
@@ -64,7 +67,7 @@ impl Runs {
     pub fn find_task(&self, name: &str) -> Result<(StoredRun, TaskState)> {
         let (runs, id) = match name.split_once('/') {
             Some((run, id)) => (vec![self.find(Some(run))?], id),
-            None => (self.find(None).and(self.list())?, name),
+            None => (self.find(None).and(self.list())?.into_iter().filter(|run| !run.is_errand()).collect(), name),
         };
         let mut hint = None;
         for run in runs {
@@ -86,10 +89,11 @@ impl Runs {
     }
 
     /// Makes the folder of a new run. Ids are the time in UTC, so they sort by age.
-    pub(crate) fn create(&self) -> io::Result<StoredRun> {
+    pub(crate) fn create(&self, is_errand: bool) -> io::Result<StoredRun> {
         fs::create_dir_all(&self.folder)?;
         loop {
-            let id = jiff::Timestamp::now().strftime("%Y%m%d-%H%M%S-%3f").to_string();
+            let id =
+                jiff::Timestamp::now().strftime("%Y%m%d-%H%M%S-%3f").to_string() + if is_errand { ERRAND } else { "" };
             let folder = self.folder.join(&id);
             match fs::DirBuilder::new().mode(0o700).create(&folder) {
                 Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
@@ -124,15 +128,24 @@ impl StoredRun {
 
     /// The file with what a task printed in one phase, exact but for masked secrets. It is missing
     /// if the task printed nothing.
-    pub fn log(&self, task: &str, phase: Phase, stream: LogStream) -> PathBuf {
+    pub fn log(&self, task: &TaskState, phase: Phase, stream: LogStream) -> PathBuf {
         self.attempt(task).join(format!("{phase}.{}", if stream == LogStream::Stdout { "stdout" } else { "stderr" }))
     }
 
-    pub(crate) fn attempt(&self, task: &str) -> PathBuf {
-        self.folder.join("tasks").join(task).join("1")
+    pub(crate) fn is_errand(&self) -> bool {
+        self.id.ends_with(ERRAND)
     }
 
-    pub(crate) fn artifacts(&self, task: &str) -> PathBuf {
+    /// The pin that keeps a base which no branch leads to, until the run has ended.
+    pub(crate) fn base_pin(&self) -> String {
+        format!("runs/{}", self.id)
+    }
+
+    pub(crate) fn attempt(&self, task: &TaskState) -> PathBuf {
+        self.folder.join("tasks").join(&task.id).join(task.attempt.to_string())
+    }
+
+    pub(crate) fn artifacts(&self, task: &TaskState) -> PathBuf {
         self.attempt(task).join("artifacts")
     }
 }

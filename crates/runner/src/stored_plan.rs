@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -11,13 +12,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::environment::Environment;
 use crate::mask::looks_secret;
-use crate::plan::Work;
+use crate::plan::{Resilience, Work};
 use crate::{AgentOn, Plan, Runner, StoredRun, Task};
 
 const VERSION: u32 = 1;
 const FILE: &str = "plan.json";
-/// Stands for a shell line that holds a secret. Masked, that would be a glob; this can never be run.
-pub(crate) const WITHHELD_LINE: &str = "\0";
 
 /// The tasks, agents and settings of a run, less the values of variables that look like secrets.
 #[derive(Clone, Serialize, Deserialize)]
@@ -30,14 +29,20 @@ pub struct StoredPlan {
     pub(crate) max_cost: Option<f64>,
     pub(crate) keep: bool,
     pub(crate) base_is_loose: bool,
+    #[serde(default)]
+    pub(crate) parallel: Option<usize>,
+    #[serde(default)]
+    pub(crate) fail_fast: bool,
+    #[serde(default)]
+    pub(crate) local_only: bool,
     tasks: Vec<StoredTask>,
 }
 
 macro_rules! stored_task {
-    ($($field:ident: $type:ty,)*) => {
+    ($($(#[$rule:meta])* $field:ident: $type:ty,)*) => {
         #[derive(Clone, Serialize, Deserialize)]
         struct StoredTask {
-            $($field: $type,)*
+            $($(#[$rule])* $field: $type,)*
             /// The names of the variables that were taken out of `env`.
             withheld: Vec<String>,
         }
@@ -76,25 +81,15 @@ stored_task! {
     agent_on: AgentOn,
     group: Option<String>,
     origin: usize,
+    #[serde(default)]
+    resilience: Resilience,
 }
 
 impl StoredTask {
     fn new(runner: &Runner, task: &Task) -> Self {
-        let (agent, mut stored) = (runner.agent_of(task), Self::whole(task.clone()));
-        let masker = Environment::new(task, agent, "").masker;
-        let run = match &mut stored.work {
-            Work::Prompt { prompt, .. } => {
-                *prompt = masker.text(prompt);
-                None
-            }
-            Work::Shell(line) => Some(line),
-        };
-        for line in run.into_iter().chain(&mut stored.prepare).chain(&mut stored.verify) {
-            if masker.text(line) != *line {
-                *line = WITHHELD_LINE.into();
-            }
-        }
-        let is_secret = |(name, value): &(&String, &String)| looks_secret(name) || masker.text(value) != **value;
+        let env = Environment::new(task, runner.agent_of(task), "");
+        let mut stored = Self::whole(task.clone().map_texts(|text| env.withhold(text)));
+        let is_secret = |(name, value): &(&String, &String)| looks_secret(name) || env.masker.text(value) != **value;
         stored.withheld = task.env.iter().filter(is_secret).map(|(name, _)| name.clone()).collect();
         stored.env.retain(|name, _| !stored.withheld.contains(name));
         stored.provider = runner.pool_of(task).map(|pool| pool.name.clone());
@@ -113,22 +108,41 @@ impl StoredPlan {
             against,
             max_cost: runner.max_cost,
             keep: runner.keep,
-            base_is_loose: runner.base.is_none(),
+            base_is_loose: runner.base.is_none() || runner.is_errand,
+            parallel: runner.parallel,
+            fail_fast: runner.fail_fast,
+            local_only: runner.local_only,
             tasks: plan.tasks.iter().map(|task| StoredTask::new(runner, task)).collect(),
         }
     }
 
     pub(crate) fn write(&self, run: &StoredRun) -> std::io::Result<()> {
-        std::fs::write(run.folder.join(FILE), serde_json::to_vec(self)?)
+        let mut file = std::fs::File::create(run.folder.join(FILE))?;
+        file.write_all(&serde_json::to_vec(self)?).and_then(|()| file.sync_data())
     }
 
     pub(crate) fn into_plan(self) -> Plan {
-        Plan { tasks: self.tasks.into_iter().map(StoredTask::into_task).collect() }
+        let restore = |task: Task| {
+            let agent = self.agents.get(task.agent_name());
+            let env = Environment::new(&task, agent, "");
+            task.map_texts(|text| env.restore(text))
+        };
+        Plan { tasks: self.tasks.into_iter().map(StoredTask::into_task).map(restore).collect() }
     }
 
     /// The file that the plan came from. See [`Runner::source`].
     pub fn source(&self) -> Option<&Path> {
         self.source.as_deref()
+    }
+
+    /// What was given to [`Runner::keep`].
+    pub fn keeps(&self) -> bool {
+        self.keep
+    }
+
+    /// Sets how many tasks run at once from here on.
+    pub fn set_parallel(&mut self, tasks: usize) {
+        self.parallel = Some(tasks);
     }
 
     /// What was given to [`Runner::provider_config`].

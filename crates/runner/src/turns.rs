@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use sandfan_agents::{Agent, Failure, Limits, Place, Request};
 use sandfan_core::text::shorten;
-use sandfan_core::{Capability, ErrorKind, Provider, Result, Workspace};
+use sandfan_core::{ErrorKind, Result, Workspace};
+use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use crate::attempt::{Attempt, Places};
@@ -21,8 +22,14 @@ const MAX_WAIT: Duration = Duration::from_secs(8 * 24 * 3600);
 const MAX_WAITS: u32 = 30;
 const MAX_RECALLED: usize = 16 * 1024;
 
-struct Talk<'a> {
-    agent: &'a Agent,
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Talk {
+    /// How many turns there have been.
+    pub(crate) turn: u32,
+    /// How many of the task's messages the agent has had, with those in `message`.
+    pub(crate) given: usize,
+    /// The most that the next turn may cost.
+    pub(crate) allowed: Option<f64>,
     /// What to say next.
     message: String,
     /// Whether the agent had begun on that message when it was stopped.
@@ -34,13 +41,17 @@ struct Talk<'a> {
     cost: Option<f64>,
     has_unknown_cost: bool,
     /// What counts against budgets: a turn of unknown cost has used all that it was allowed.
-    charged: f64,
+    pub(crate) charged: f64,
     worked: Duration,
     tool_calls: u32,
     waits: u32,
 }
 
-impl Talk<'_> {
+impl Talk {
+    fn map_texts(&self, change: impl Fn(&str) -> String) -> Self {
+        Self { message: change(&self.message), recap: change(&self.recap), ..self.clone() }
+    }
+
     fn recall(&mut self, label: &str, text: &str) {
         self.recap += &format!("{label}{}\n\n", shorten(text, MAX_RECALLED));
     }
@@ -55,32 +66,12 @@ impl Talk<'_> {
 impl Attempt {
     /// Gives the agent its prompt, or in a follow-up the new messages, and any that come meanwhile.
     pub(crate) async fn converse(&self, places: Places<'_>, agent: &Agent, prompt: &str) -> Outcome {
-        let (earlier, news) = (&self.earlier, self.desk.take_while(|_| true));
-        let briefing = self.briefing(places, agent);
-        let mut talk = Talk {
-            agent,
-            message: [&[prompt.to_owned()][..], &news].concat().join("\n\n") + &briefing,
-            is_interrupted: false,
-            recap: String::new(),
-            session: None,
-            cost: earlier.cost,
-            charged: earlier.charged,
-            has_unknown_cost: earlier.cost.is_none() && earlier.session.is_some(),
-            worked: Duration::ZERO,
-            tool_calls: 0,
-            waits: 0,
+        let mut talk = match self.earlier.progress.talk() {
+            Some(talk) => talk.map_texts(|text| self.env.restore(text)),
+            None => self.open_talk(places, agent, prompt).await,
         };
-        if earlier.base.is_some() {
-            talk.recap = format!("Your task was:\n{prompt}\n\n");
-            let messages = self.shared.recorder.task(&self.task.id).messages;
-            messages[..messages.len().saturating_sub(news.len())]
-                .iter()
-                .for_each(|text| talk.recall("You were told:\n", text));
-            talk.answered(earlier.result.as_deref(), news.join("\n\n") + &briefing);
-            talk.session = self.restore_conversation(places, agent).await;
-        }
         let mut outcome = loop {
-            match self.turn(places, &mut talk).await {
+            match self.turn(places, agent, &mut talk).await {
                 Ok(None) => {}
                 Ok(Some(outcome)) => break outcome,
                 Err(error) => break self.failure_to_start(places, &error),
@@ -90,9 +81,30 @@ impl Attempt {
         Outcome { session: talk.session, ..outcome }
     }
 
+    async fn open_talk(&self, places: Places<'_>, agent: &Agent, prompt: &str) -> Talk {
+        let (earlier, news) = (&self.earlier, self.desk.take_while(|_| true));
+        let briefing = self.briefing(places, agent);
+        let mut talk = Talk {
+            message: [&[prompt.to_owned()][..], &news].concat().join("\n\n") + &briefing,
+            is_interrupted: earlier.base.is_some(),
+            cost: earlier.cost,
+            charged: earlier.charged,
+            has_unknown_cost: earlier.cost.is_none() && earlier.session.is_some(),
+            ..Talk::default()
+        };
+        if earlier.is_follow_up {
+            talk.recap = format!("Your task was:\n{prompt}\n\n");
+            let told = earlier.messages.iter().take(self.desk.given().saturating_sub(news.len()));
+            told.for_each(|text| talk.recall("You were told:\n", text));
+            talk.answered(earlier.result.as_deref(), news.join("\n\n") + &briefing);
+            talk.session = self.restore_conversation(places, agent).await;
+        }
+        talk
+    }
+
     /// Runs the agent's program once. Returns the outcome, unless it is to be run again.
-    async fn turn(&self, places: Places<'_>, talk: &mut Talk<'_>) -> Result<Option<Outcome>> {
-        let (mut limits, spent) = (talk.agent.limits(&self.task.limits), talk.charged);
+    async fn turn(&self, places: Places<'_>, agent: &Agent, talk: &mut Talk) -> Result<Option<Outcome>> {
+        let (mut limits, spent) = (agent.limits(&self.task.limits), talk.charged - self.earlier.forgiven);
         limits.max_turns = limits.max_turns.map(|turns| turns.saturating_sub(talk.tool_calls).max(1));
         limits.max_cost = limits.max_cost.map(|dollars| dollars - spent);
         let over = |whose, dollars: f64| {
@@ -103,20 +115,24 @@ impl Attempt {
         } else if self.task.timeout.is_some_and(|limit| talk.worked >= limit) {
             return Ok(Some(self.cut_short(Phase::Run, Stopped::Overdue)));
         }
-        let mut share = None;
-        if let Some(budget) = &self.shared.budget {
+        let mut share = self.held_share.lock().await.take();
+        if self.has_begun(Phase::Run, talk.turn).is_some() {
+            limits.max_cost = talk.allowed;
+        } else if let Some(budget) = &self.shared.budget {
             share = self.cancel.unless(async { Ok(budget.share(limits.max_cost.unwrap_or(f64::MAX)).await) }).await?;
             let Some(share) = &share else { return Ok(Some(over("the run", budget.total))) };
             limits.max_cost = Some(share.dollars);
         }
 
         let allowed = limits.max_cost;
-        let (step, started) = (self.prepare_turn(places, talk, limits).await?, Instant::now());
+        (talk.allowed, talk.given) = (allowed, self.desk.given());
+        let (step, started) = (self.prepare_turn(places, agent, talk, limits).await?, Instant::now());
         let Ended { mut outcome, failure, tool_calls, heard } = self.step(places.agent, step).await?;
+        talk.turn += 1;
         talk.worked += started.elapsed();
         talk.tool_calls += tool_calls;
         // A request that was refused costs nothing.
-        let cost = outcome.cost.or(failure.filter(|_| tool_calls == 0 && talk.agent.reports_cost()).map(|_| 0.0));
+        let cost = outcome.cost.or(failure.filter(|_| tool_calls == 0 && agent.reports_cost()).map(|_| 0.0));
         talk.cost = cost.map(|cost| cost + talk.cost.unwrap_or(0.0));
         talk.has_unknown_cost |= cost.is_none();
         talk.charged += cost.or(allowed).unwrap_or(0.0);
@@ -134,7 +150,7 @@ impl Attempt {
             // The next turn finds out whose money has run out, if anyone's has.
             Some(Failure::OverBudget) if allowed.is_some() && cost > Some(0.0) => return Ok(None),
             Some(Failure::Auth) => {
-                self.shared.refuse(talk.agent, &self.task.id);
+                self.shared.refuse(agent, &self.task.id);
                 outcome.error_kind = Some(ErrorKind::Auth);
             }
             _ => {}
@@ -149,8 +165,8 @@ impl Attempt {
         Ok(None)
     }
 
-    async fn prepare_turn(&self, places: Places<'_>, talk: &Talk<'_>, limits: Limits) -> Result<Step> {
-        let (agent, files) = (talk.agent, places.agent.files());
+    async fn prepare_turn(&self, places: Places<'_>, agent: &Agent, talk: &Talk, limits: Limits) -> Result<Step> {
+        let files = places.agent.files();
         let note = "\n\n(You had begun on this when you were interrupted. Carry on from where you were.)";
         let message = format!("{}{}", talk.message, if talk.is_interrupted { note } else { "" });
         let place = match places.are_two() {
@@ -163,14 +179,16 @@ impl Attempt {
         let request = request.resume(talk.session.as_deref(), &talk.recap);
         let request = if agent.has_shell(&self.task.limits) { request.helper(reports::PROGRAM) } else { request };
         let invocation = agent.invocation(&request)?;
-        for (path, content) in invocation.files {
+        for (path, content) in invocation.files.into_iter().filter(|_| self.has_begun(Phase::Run, talk.turn).is_none())
+        {
             files.write(path, content).await?;
         }
         let command = self.env.add_agents(self.for_work(places, invocation.command.env("BASH_ENV", reports::BASH_ENV)));
         let time_left = self.task.timeout.map(|limit| limit - talk.worked);
         let command =
             time_left.into_iter().fold(command, |command, left| command.timeout(left.saturating_add(LAST_WORDS)));
-        Ok(Step { phase: Phase::Run, command, transcript: agent.transcript(&request), max_tool_calls, time_left })
+        let (transcript, talk) = (agent.transcript(&request), Some(talk.map_texts(|text| self.env.withhold(text))));
+        Ok(Step { phase: Phase::Run, command, transcript, max_tool_calls, time_left, talk })
     }
 
     /// Returns an outcome if the task is stopped meanwhile.
@@ -189,6 +207,6 @@ impl Attempt {
     }
 
     pub(crate) fn is_isolated(&self, places: Places<'_>) -> bool {
-        !places.are_two() && self.pool.provider.capabilities().has(Capability::Isolation)
+        !places.are_two() && self.pool.isolates()
     }
 }

@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Pairing;
 use crate::pairing::sync_pin;
+use crate::save::{Fetched, interim_pin};
 
 const VERSION: u32 = 1;
 
@@ -45,6 +46,10 @@ pub struct WorkspaceRecord {
     pub pairing: Option<Pairing>,
     /// If it continues a task's work, the commit that the task first started from.
     pub(crate) first_base: Option<ObjectId>,
+    /// The branch that was about to be made for its work, and that work.
+    pub(crate) claim: Option<(String, Fetched)>,
+    /// Its work as last fetched while its task ran.
+    pub(crate) interim: Option<Fetched>,
 }
 
 impl WorkspaceRecord {
@@ -110,6 +115,8 @@ impl Workspaces {
             branch: None,
             pairing: None,
             first_base: None,
+            claim: None,
+            interim: None,
         }
     }
 
@@ -139,12 +146,17 @@ impl Workspaces {
     pub async fn destroy(&self, provider: &AnyProvider, id: &WorkspaceId) -> Result<()> {
         provider.remove(id).await?;
         if let Some(record) = self.get(id)? {
-            let pins = [record.pinned.then(|| format!("base/{id}")), record.pairing.map(|_| sync_pin(id))];
+            let pins = [
+                record.pinned.then(|| format!("base/{id}")),
+                record.pairing.map(|_| sync_pin(id)),
+                record.interim.map(|_| interim_pin(id)),
+            ];
             for name in pins.into_iter().flatten() {
                 self.repo.unpin(&name).await?;
             }
         }
         fs::remove_dir_all(self.private_folder(id)).ok();
+        fs::remove_file(self.path(id).with_extension("partial")).ok();
         match fs::remove_file(self.path(id)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
             removed => removed.context(|| format!("cannot remove {}", self.path(id).display())),

@@ -8,6 +8,7 @@ mod tasks;
 mod values;
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -116,7 +117,7 @@ impl ConfigBuilder {
     /// An error names the file and the line.
     pub fn build(self) -> Result<Config> {
         let Self { project, registry, sources, defined_agents, forced } = self;
-        let mut table = sources.merged()?;
+        let (mut table, local_only) = sources.merged()?;
         let providers = providers::build(table.get_mut().remove("providers"), &registry, &project, &sources)?;
         let Document { max_parallel, max_cost, defaults, agents, task, .. } = sources.read(schema::as_value(table))?;
         let agents = agents::build(agents, defined_agents, &sources)?;
@@ -124,8 +125,10 @@ impl ConfigBuilder {
             return Err(sources.error(id.span(), "`id` cannot have a default: give each task its own"));
         }
         let (max_parallel, max_cost) = (max_parallel.map(|count| count.0), max_cost.map(|dollars| dollars.0));
-        let config = Config { sources, providers, forced, agents, max_parallel, max_cost, defaults, tasks: task };
-        config.default_provider()?;
+        let config =
+            Config { sources, providers, forced, agents, max_parallel, max_cost, local_only, defaults, tasks: task };
+        // One that `local_only` forbids is an error only where it is used.
+        config.unchecked(config.default_provider_name()).map_err(|error| config.about_default(error))?;
         Ok(config)
     }
 }
@@ -139,6 +142,8 @@ pub struct Config {
     agents: Agents,
     max_parallel: Option<usize>,
     max_cost: Option<f64>,
+    /// Where it is turned on.
+    local_only: Option<Range<usize>>,
     defaults: TaskTable,
     tasks: Vec<Spanned<TaskTable>>,
 }
@@ -166,8 +171,18 @@ impl Config {
         Self::builder(project).standard_files()?.build()
     }
 
-    /// The provider with this name: that of a table, or of a kind that needs no settings.
+    /// The provider with this name: that of a table, or of a kind that needs no settings. Under
+    /// `local_only`, one that takes code off this machine is an error.
     pub fn provider(&self, name: &str) -> Result<AnyProvider> {
+        match (self.unchecked(name)?, &self.local_only) {
+            (provider, Some(place)) if !provider.is_local() => Err(self
+                .sources
+                .error(place.clone(), format!("`local_only` forbids `{name}`, which takes code off this machine"))),
+            (provider, _) => Ok(provider),
+        }
+    }
+
+    fn unchecked(&self, name: &str) -> Result<AnyProvider> {
         match self.providers.get(name) {
             Some(configured) => configured.provider.clone(),
             None => {
@@ -188,28 +203,35 @@ impl Config {
 
     /// The provider with [that name](Self::default_provider_name).
     pub fn default_provider(&self) -> Result<AnyProvider> {
-        let place = self.defaults.provider.as_ref().filter(|_| self.forced.provider.is_none());
-        self.provider(self.default_provider_name()).map_err(|error| match place {
-            Some(name) => self.sources.error(name.span(), error.message()),
-            None => error,
-        })
+        self.provider(self.default_provider_name()).map_err(|error| self.about_default(error))
     }
 
-    /// The names of the providers that have a table, and of the default one.
+    fn about_default(&self, error: Error) -> Error {
+        match self.defaults.provider.as_ref().filter(|_| self.forced.provider.is_none()) {
+            Some(name) => self.sources.error(name.span(), error.message()),
+            None => error,
+        }
+    }
+
+    /// The names of the providers that have a table, of the default one and of `worktree`. That is
+    /// first, and the rest are in the order in which they were written.
     pub fn provider_names(&self) -> impl Iterator<Item = &str> {
-        let is_chosen =
-            |name: &str, configured: &Configured| configured.has_table || name == self.default_provider_name();
-        self.providers
-            .iter()
-            .filter(move |(name, configured)| is_chosen(name, configured))
-            .map(|(name, _)| name.as_str())
+        let is_chosen = |(name, configured): &(&String, &Configured)| {
+            configured.position.is_some() || [DEFAULT_PROVIDER, self.default_provider_name()].contains(&name.as_str())
+        };
+        let mut chosen = Vec::from_iter(self.providers.iter().filter(is_chosen));
+        chosen.sort_by_key(|(name, configured)| (*name != DEFAULT_PROVIDER, configured.position));
+        chosen.into_iter().map(|(name, _)| name.as_str())
     }
 
     /// A runner with these providers and agents.
     pub fn runner(&self, repo: Repo) -> Runner {
         let default = self.providers.get_key_value(self.default_provider_name());
         let is_worktree = |provider: AnyProvider| provider.kind() == DEFAULT_PROVIDER;
-        let mut runner = Runner::new(repo);
+        let mut runner = Runner::new(repo).candidates(self.provider_names());
+        if self.local_only.is_some() {
+            runner = runner.local_only();
+        }
         if self.provider(DEFAULT_PROVIDER).is_ok_and(is_worktree) {
             runner = runner.host_provider(DEFAULT_PROVIDER);
         }

@@ -7,8 +7,8 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use futures::future::try_join_all;
 use sandfan_cloud::{Launched, Once, Tags, Vendor, all_pages, lost};
 use sandfan_core::{
-    Capabilities, Capability, Error, ErrorKind, Network, Progress, Result, Snapshots, Source, Spec, WorkspaceId, WorkspaceInfo, WorkspaceStatus,
-    async_trait,
+    Capabilities, Capability, Error, ErrorKind, Network, Progress, Result, Snapshots, Source, Spec, WorkspaceId,
+    WorkspaceInfo, WorkspaceStatus, async_trait,
 };
 use sandfan_http::Pacer;
 use tokio::sync::OnceCell;

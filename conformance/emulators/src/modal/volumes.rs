@@ -23,18 +23,21 @@ impl Modal {
                 let name = &request["deployment_name"];
                 let (id, is_new) = self.get_or_create("vo", name, request)?;
                 let created = json!({ "created_at": self.world.now().as_duration().as_secs_f64() });
-                let new = json!({ "version": number(&request["version"]).max(1), "name": name, "creation_info": created });
+                let new =
+                    json!({ "version": number(&request["version"]).max(1), "name": name, "creation_info": created });
                 self.volumes.locked().extend(is_new.then(|| (id.clone(), new)));
                 let metadata = self.metadata(text(name), &id);
                 json!({ "volume_id": id, "version": metadata["version"], "metadata": metadata })
             }
             "VolumeList" => {
                 let (names, page) = (self.names.locked().clone(), &request["pagination"]);
-                let created = |item: &Value| item["metadata"]["creation_info"]["created_at"].as_f64().unwrap_or_default();
+                let created =
+                    |item: &Value| item["metadata"]["creation_info"]["created_at"].as_f64().unwrap_or_default();
                 let before = page["created_before"].as_f64().filter(|&time| time > 0.0).unwrap_or(f64::MAX);
                 let volumes = names.iter().filter(|((prefix, _), _)| *prefix == "vo");
-                let items = volumes
-                    .map(|((_, name), id)| json!({ "label": name, "volume_id": id, "metadata": self.metadata(name, id) }));
+                let items = volumes.map(
+                    |((_, name), id)| json!({ "label": name, "volume_id": id, "metadata": self.metadata(name, id) }),
+                );
                 let mut items = Vec::from_iter(items.filter(|item| created(item) < before));
                 items.sort_by(|one, other| created(other).total_cmp(&created(one)));
                 items.truncate(page["max_objects"].as_u64().filter(|&most| most > 0).unwrap_or(100) as usize);

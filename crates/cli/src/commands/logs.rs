@@ -4,9 +4,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use sandfan::agents::{AgentEvent, Transcript};
-use sandfan::runner::{LogStream, Phase, Runs};
+use sandfan::runner::{LogStream, Phase, Runs, TaskState};
 use sandfan::text::printable;
-use sandfan::{Context, Result};
+use sandfan::{Context, Error, Result};
 use serde::Serialize;
 
 use crate::exit::{self, Exit, Failure};
@@ -40,7 +40,7 @@ struct Reader {
 }
 
 pub(super) async fn logs(args: args::Logs, json: bool) -> Exit {
-    let (run, task) = Runs::new(&project::repo().await?).find_task(&args.task).map_err(Failure::usage)?;
+    let (run, mut task) = Runs::new(&project::repo().await?).find_task(&args.task).map_err(Failure::usage)?;
     let format = if args.raw {
         Format::Raw
     } else if json {
@@ -48,24 +48,35 @@ pub(super) async fn logs(args: args::Logs, json: bool) -> Exit {
     } else {
         Format::Readable
     };
-    let mut readers = Vec::new();
-    for phase in [Phase::Prepare, Phase::Install, Phase::Run, Phase::Verify] {
-        for stream in [LogStream::Stdout, LogStream::Stderr] {
-            let is_main = (phase, stream) == (Phase::Run, LogStream::Stdout);
-            let transcript = Transcript::new(task.agent_kind.as_deref().filter(|_| is_main).unwrap_or_default());
-            let reader = Reader { phase, stream, path: run.log(&task.id, phase, stream), file: None, transcript };
-            readers.extend((is_main || !args.raw).then_some(reader));
+    let open = |task: &TaskState| {
+        let mut readers = Vec::new();
+        for phase in [Phase::Prepare, Phase::Install, Phase::Run, Phase::Verify] {
+            for stream in [LogStream::Stdout, LogStream::Stderr] {
+                let is_main = (phase, stream) == (Phase::Run, LogStream::Stdout);
+                let transcript = Transcript::new(task.agent_kind.as_deref().filter(|_| is_main).unwrap_or_default());
+                let reader = Reader { phase, stream, path: run.log(task, phase, stream), file: None, transcript };
+                readers.extend((is_main || !args.raw).then_some(reader));
+            }
         }
+        readers
+    };
+    if let Some(number) = args.attempt {
+        let none = || Error::invalid(format!("`{}` has had {} attempts, not {number}", task.id, task.attempt));
+        task.attempt = Some(number.get()).filter(|&number| number <= task.attempt).ok_or_else(none)?;
     }
+    let mut readers = open(&task);
     loop {
-        let is_last =
-            !args.follow || !run.is_live() || run.state()?.task(&task.id).is_none_or(|task| task.status.has_ended());
+        let (is_live, state) = (args.follow && run.is_live(), run.state()?);
+        let latest = state.task(&task.id).unwrap_or(&task).clone();
+        let is_last = !is_live || latest.status.has_ended() || latest.attempt != task.attempt;
         for reader in &mut readers {
             if !reader.catch_up(format, is_last)? {
                 return Ok(exit::SUCCESS);
             }
         }
-        if is_last {
+        if args.follow && latest.attempt != task.attempt {
+            (readers, task) = (open(&latest), latest);
+        } else if is_last {
             return Ok(exit::SUCCESS);
         }
         tokio::time::sleep(POLL).await;

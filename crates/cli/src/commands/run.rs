@@ -2,7 +2,7 @@ use std::ffi::OsString;
 use std::path::Path;
 
 use sandfan::agents::Limits;
-use sandfan::runner::{Plan, Run, RunControl, Runner, TaskState, TaskStatus};
+use sandfan::runner::{Plan, PlannedTask, Run, RunControl, Runner, TaskState, TaskStatus};
 use sandfan::{Cancel, ConfigBuilder, Error, Repo, Result};
 
 use crate::exit::{self, Exit, Failure};
@@ -47,7 +47,7 @@ pub(super) async fn attend(
     let state = if detach {
         display::first_notices(&mut run);
         if json {
-            print_json(&run.control().state())
+            display::print_state(&stored, &run.control().state())
         } else {
             print(stored.id())
         }
@@ -123,12 +123,16 @@ fn with_limits(sources: ConfigBuilder, flags: &args::Limits) -> ConfigBuilder {
 }
 
 fn preview(runner: &Runner, plan: &Plan, json: bool) -> u8 {
-    let tasks = runner.preview(plan);
+    let mut tasks = runner.preview(plan);
     if json {
         print_json(&serde_json::json!({ "run": null, "tasks": tasks }));
     } else {
-        let rows = tasks.into_iter().map(|task| [task.id, task.agent, task.provider, task.waits_for.join(", ")]);
-        print_table(["TASK", "AGENT", "PROVIDER", "WAITS FOR"], rows);
+        tasks.sort_by_key(|task| task.stage);
+        let row = |task: PlannedTask| {
+            let route = Vec::from_iter([task.provider].into_iter().chain(task.fallback)).join(", then ");
+            [task.stage.to_string(), task.id, task.agent, task.waits_for.join(", "), route, task.why]
+        };
+        print_table(["STAGE", "TASK", "AGENT", "WAITS FOR", "PROVIDER", "WHY"], tasks.into_iter().map(row));
     }
     exit::SUCCESS
 }

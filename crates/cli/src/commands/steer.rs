@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use sandfan::runner::{Runner, Runs, StoredPlan, StoredRun, TaskState, TaskStatus};
-use sandfan::{ConfigBuilder, Context, Error, Repo, Result};
+use sandfan::runner::{Runs, StoredRun, TaskState, TaskStatus};
+use sandfan::{Context, Error, Result};
 
 use crate::exit::{self, Exit, Failure};
-use crate::output::{Tone, note, print, print_json};
+use crate::output::{Tone, note, print};
 use crate::signals::Interrupts;
 use crate::{args, display, project};
 
@@ -25,7 +25,7 @@ pub(super) async fn send(args: args::Send, json: bool) -> Exit {
     let mut interrupts = Interrupts::catch()?;
     let deliver = async {
         while !stored.send(&id, &message).await? {
-            let (runner, plan) = reload(&repo, &stored)?;
+            let (runner, plan) = project::reload(&repo, &stored)?;
             match runner.follow_up(&stored, plan, &id, &message).await? {
                 Some(run) => return Ok(Some(run)),
                 None => tokio::time::sleep(BACK_OFF).await,
@@ -42,25 +42,16 @@ pub(super) async fn send(args: args::Send, json: bool) -> Exit {
         return super::run::attend(run, interrupts, args.detach, json, is_good).await;
     }
     match json {
-        true => print_json(&stored.state()?),
+        true => display::print_state(&stored, &stored.state()?),
         false if args.detach => print(stored.id()),
         false => note(Tone::Plain, "sent:", format!("`sandfan wait {}` waits for the answer", stored.id())),
     }
     Ok(exit::SUCCESS)
 }
 
-/// A runner with the providers that the run had, and its plan with the secrets that the files still hold.
-fn reload(repo: &Repo, run: &StoredRun) -> Result<(Runner, StoredPlan)> {
-    let (mut plan, sources) = (run.plan()?, project::sources(Some(repo), None)?);
-    let add = |sources: ConfigBuilder, table: &str| sources.reader("the run's stored plan", table.as_bytes());
-    let config = plan.provider_configs().try_fold(sources, add)?.build()?;
-    let file = plan.source().and_then(|path| project::sources(Some(repo), None).ok()?.file(path).ok()?.build().ok());
-    plan.supply(|task, name| file.as_ref().unwrap_or(&config).variable(task, name));
-    Ok((project::runner(&config, repo), plan))
-}
-
 pub(super) async fn cancel(name: Option<&str>, json: bool) -> Exit {
-    let runs = Runs::new(&project::repo().await?);
+    let repo = project::repo().await?;
+    let runs = Runs::new(&repo);
     let (run, task) = match name {
         None => only(runs.live()?, "RUN").transpose().unwrap_or_else(|| runs.find(None)).map(|run| (run, None)),
         Some(name) => runs
@@ -73,15 +64,19 @@ pub(super) async fn cancel(name: Option<&str>, json: bool) -> Exit {
     let is_due = |known: &TaskState| task.as_ref().is_none_or(|id| *id == known.id) && !known.status.has_ended();
     if !watch.state().tasks.iter().any(is_due) {
         note(Tone::Plain, "note:", "it has ended already");
-    } else {
-        run.cancel(task.as_deref()).await?;
+    } else if run.cancel(task.as_deref()).await? {
         watch = run.watch(None)?;
         // A whole run is waited for until its workspaces are gone.
         watch.until(|_, state| task.is_some() && !state.tasks.iter().any(is_due)).await?;
     }
-    let is_dead = display::warn_if_dead(!watch.news().is_over, watch.state());
-    display::summarise(&run, watch.state(), json);
-    Ok(if is_dead { exit::FAILED } else { exit::SUCCESS })
+    if watch.state().tasks.iter().any(is_due) && !run.is_live() {
+        let report = super::gc::sweeper(&repo)?.only(&run, task.as_deref()).run().await?;
+        let reasons = report.workspaces.iter().filter_map(|workspace| workspace.reason.as_ref());
+        reasons.chain(&report.errors).for_each(|reason| note(Tone::Warning, "warning:", reason));
+    }
+    let state = run.state()?;
+    display::summarise(&run, &state, json);
+    Ok(if state.tasks.iter().any(is_due) { exit::FAILED } else { exit::SUCCESS })
 }
 
 /// A bare id means the live run that has it, or else the latest that does.

@@ -1,4 +1,4 @@
-use sandfan::runner::{Cursor, News, Report, RunState, Runs, TaskStatus};
+use sandfan::runner::{Cursor, News, Report, Runs, TaskStatus};
 use serde::Serialize;
 
 use crate::exit::{self, Exit, Failure};
@@ -8,7 +8,7 @@ use crate::{args, display, project};
 #[derive(Serialize)]
 struct Document<'a> {
     #[serde(flatten)]
-    state: &'a RunState,
+    state: display::Document<'a>,
     finished: &'a [String],
     reports: &'a [Report],
     cursor: String,
@@ -27,6 +27,7 @@ pub(super) async fn wait(args: args::Wait, json: bool) -> Exit {
     let is_dead = display::warn_if_dead(!news.is_over, state);
     let finished = || news.finished.iter().filter_map(|id| state.task(id));
     if json {
+        let state = display::Document::new(!news.is_over, state);
         print_json(&Document { state, finished: &news.finished, reports: &news.reports, cursor });
     } else if args.any || args.reports || args.since.is_some() {
         news.reports.iter().for_each(|report| print(super::reports::in_full(report)));

@@ -35,35 +35,47 @@ impl Board {
                 self.totals.set_length(tasks.len() as u64);
                 self.width = tasks.iter().map(|task| task.id.len()).max().unwrap_or(0);
             }
-            Event::TaskReopened { .. } => self.totals.set_length(self.totals.length().unwrap_or(0) + 1),
+            Event::RunResumed { tasks, .. } => {
+                self.totals.set_length(tasks.len() as u64);
+                self.width = tasks.iter().map(String::len).max().unwrap_or(0);
+            }
+            Event::TaskResumed { task, .. } if !self.lines.contains_key(task) => self.add_line(task, Phase::Run),
+            Event::TaskRetried { task, .. } => self.remove_line(task),
+            Event::TaskReopened { .. } if self.totals.position() > 0 => self.totals.inc_length(1),
             Event::Waiting { task, until, .. } => {
                 self.lines
                     .get(task)
                     .inspect(|(line, _)| line.set_message(format!("waits until {}", super::clock(*until))));
             }
-            Event::TaskStarted { task, .. } => {
-                let line =
-                    ProgressBar::new_spinner().with_style(style("{spinner} {prefix} {elapsed:>3} {wide_msg:.dim}"));
-                let line = self.screen.insert_before(&self.totals, line);
-                self.lines.insert(task.clone(), (line.clone(), tokio::spawn(keep_ticking(line))));
-                self.set_phase(task, Phase::Create);
-            }
+            Event::TaskStarted { task, .. } => self.add_line(task, Phase::Create),
             Event::Phase { task, phase, .. } => self.set_phase(task, *phase),
             Event::Activity { task, text, .. } | Event::Progress { task, text, .. } if !text.trim().is_empty() => {
                 self.lines.get(task).inspect(|(line, _)| line.set_message(one_line(text, 300)));
             }
             Event::TaskEnded { task, .. } => {
-                if let Some((line, ticker)) = self.lines.remove(task) {
-                    ticker.abort();
-                    line.finish_and_clear();
-                    self.screen.remove(&line);
-                }
+                self.remove_line(task);
                 self.totals.inc(1);
             }
             _ => {}
         }
         if let Some(say) = say {
             self.screen.suspend(say);
+        }
+    }
+
+    fn add_line(&mut self, task: &str, phase: Phase) {
+        self.remove_line(task);
+        let line = ProgressBar::new_spinner().with_style(style("{spinner} {prefix} {elapsed:>3} {wide_msg:.dim}"));
+        let line = self.screen.insert_before(&self.totals, line);
+        self.lines.insert(task.into(), (line.clone(), tokio::spawn(keep_ticking(line))));
+        self.set_phase(task, phase);
+    }
+
+    fn remove_line(&mut self, task: &str) {
+        if let Some((line, ticker)) = self.lines.remove(task) {
+            ticker.abort();
+            line.finish_and_clear();
+            self.screen.remove(&line);
         }
     }
 

@@ -4,8 +4,9 @@ use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 
 use sandfan::agents::Transcript;
-use sandfan::runner::{LogStream, Phase, RunState, StoredRun, TaskState, TaskStatus};
+use sandfan::runner::{Conflict, LogStream, Phase, RunState, StoredRun, TaskState, TaskStatus};
 use sandfan::text::one_line;
+use serde::Serialize;
 
 use crate::output::{Tone, note, print, print_json, print_table};
 
@@ -14,12 +15,46 @@ const TAIL_BYTES: u64 = 64 * 1024;
 /// Past this many failures, the tails would bury the table.
 const MAX_TAILS: usize = 10;
 
-pub(crate) fn summarise(run: &StoredRun, state: &RunState, json: bool) {
-    if json {
-        return print_json(state);
+const MAX_CONFLICTS: usize = 5;
+
+/// A run as JSON.
+#[derive(Serialize)]
+pub(crate) struct Document<'a> {
+    #[serde(flatten)]
+    state: &'a RunState,
+    runner: Option<&'static str>,
+}
+
+impl<'a> Document<'a> {
+    pub(crate) fn new(is_live: bool, state: &'a RunState) -> Self {
+        Self { state, runner: (!state.ended).then_some(if is_live { "live" } else { "dead" }) }
     }
+}
+
+/// A runner that has ended since `state` was read has not died.
+fn has_runner(run: &StoredRun, state: &RunState) -> bool {
+    !state.ended && (run.is_live() || run.state().is_ok_and(|now| now.ended))
+}
+
+pub(crate) fn print_state(run: &StoredRun, state: &RunState) {
+    print_json(&Document::new(has_runner(run, state), state));
+}
+
+pub(crate) fn summarise(run: &StoredRun, state: &RunState, json: bool) {
+    for Conflict { task, with, files, .. } in state.conflicts.iter().take(MAX_CONFLICTS) {
+        let files = one_line(files.join(", "), 200);
+        note(Tone::Warning, "warning:", format!("the branches of `{with}` and `{task}` conflict in {files}"));
+    }
+    if state.conflicts.len() > MAX_CONFLICTS {
+        note(Tone::Warning, "warning:", "more branches conflict; `sandfan status --json` lists them");
+    }
+    if json {
+        return print_state(run, state);
+    }
+    let is_live = has_runner(run, state);
     let row = |task: &TaskState| {
         let status = match (task.waiting_until, task.phase) {
+            _ if task.status == TaskStatus::Running && !is_live => "running (no runner)".into(),
             (Some(until), _) => format!("rate limited until {}", super::clock(until)),
             (_, Some(phase)) if task.status == TaskStatus::Running && phase != Phase::Run => {
                 format!("running ({phase})")
@@ -55,7 +90,7 @@ pub(crate) fn summarise(run: &StoredRun, state: &RunState, json: bool) {
 
     let name = |task: &TaskState| format!("{}/{}", run.id(), task.id);
     let is_safe = |task: &&TaskState| task.status == TaskStatus::Succeeded && task.committed_secrets.is_empty();
-    let done = state.tasks.iter().filter(is_safe).find(|task| task.branch.is_some());
+    let done = Vec::from_iter(state.tasks.iter().filter(is_safe).filter_map(|task| task.branch.as_ref()));
     let kept = state.tasks.iter().find(|task| task.workspace.is_some() && task.status.has_ended());
     let next = [
         state
@@ -65,7 +100,12 @@ pub(crate) fn summarise(run: &StoredRun, state: &RunState, json: bool) {
             .map(|_| format!("sandfan summary {}", run.id())),
         failures().next().map(|task| format!("sandfan logs {}", name(task))),
         state.tasks.iter().find(|task| task.branch.is_some()).map(|task| format!("sandfan diff {}", name(task))),
-        done.and_then(|task| task.branch.as_ref()).map(|branch| format!("git merge {branch}")),
+        failures().next().filter(|_| state.ended).map(|_| format!("sandfan resume {} --failed", run.id())),
+        match done[..] {
+            [] => None,
+            [branch] => Some(format!("git merge {branch}")),
+            _ => Some(format!("sandfan merge {}", run.id())),
+        },
         kept.map(|_| "sandfan ws ls".into()),
     ];
     next.into_iter().flatten().for_each(|command| note(Tone::Plain, "next:", command));
@@ -99,10 +139,10 @@ pub(crate) fn changes(task: &TaskState) -> String {
 }
 
 /// The last lines of each stream of the step that failed.
-fn tail(run: &StoredRun, task: &TaskState) -> Vec<String> {
+pub(crate) fn tail(run: &StoredRun, task: &TaskState) -> Vec<String> {
     let phase = task.phase.filter(|&phase| phase != Phase::Save).unwrap_or(Phase::Run);
     let last_lines = |stream| {
-        let mut file = File::open(run.log(&task.id, phase, stream)).ok()?;
+        let mut file = File::open(run.log(task, phase, stream)).ok()?;
         let start = file.seek(SeekFrom::Start(file.metadata().ok()?.len().saturating_sub(TAIL_BYTES))).ok()?;
         let (mut bytes, mut lines) = (Vec::new(), Vec::new());
         file.take(TAIL_BYTES).read_to_end(&mut bytes).ok()?;

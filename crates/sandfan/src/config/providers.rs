@@ -19,7 +19,8 @@ pub(super) struct Configured {
     /// A kind that needs settings and has no table is an error only if it is used.
     pub(super) provider: Result<AnyProvider>,
     pub(super) max_parallel: Option<usize>,
-    pub(super) has_table: bool,
+    /// Where its table is first written, over all sources, if it has one.
+    pub(super) position: Option<usize>,
     /// The keys that are not from the user's own config, as TOML. A plan file may be gone by the time
     /// that someone needs to reach its workspaces.
     pub(super) project_keys: Option<String>,
@@ -50,7 +51,7 @@ pub(super) fn build(
             Configured {
                 provider: provider.map_err(needs_table),
                 max_parallel: None,
-                has_table: false,
+                position: None,
                 project_keys: None,
             }
         });
@@ -76,6 +77,7 @@ fn from_table(
     if !Labels::is_valid(name.get_ref()) {
         return Err(sources.error(name.span(), format!("this is not a safe name for a provider: {}", Labels::RULE)));
     }
+    let position = table.get_ref().keys().map(|key| key.span().start).chain([name.span().start]).min();
     let project_keys = project_keys(name.get_ref(), &table, sources)?;
     let named_kind: Option<Spanned<String>> =
         table.get_mut().remove("kind").map(|kind| sources.read(kind)).transpose()?;
@@ -98,7 +100,7 @@ fn from_table(
         return Err(sources.error(key.span(), format!("`{}` {message}", key.get_ref())));
     }
     let provider = Ok(instantiate(kind, table, context, sources)?);
-    Ok(Configured { provider, max_parallel: max_parallel.map(|count| count.0), has_table: true, project_keys })
+    Ok(Configured { provider, max_parallel: max_parallel.map(|count| count.0), position, project_keys })
 }
 
 fn project_keys(name: &str, table: &Spanned<DeTable<'_>>, sources: &Sources) -> Result<Option<String>> {

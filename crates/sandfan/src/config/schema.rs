@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::Duration;
 
-use sandfan_core::{Gpu, Network};
+use sandfan_core::{Capability, Gpu, Network};
 use sandfan_runner::{AgentOn, Plan};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
@@ -22,11 +22,13 @@ pub(super) fn as_value(table: Spanned<DeTable<'_>>) -> Spanned<DeValue<'_>> {
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct Document {
-    // These two are read beforehand. They are here to be suggested.
+    // These three are read beforehand. They are here to be suggested.
     #[serde(rename = "version")]
     _version: IgnoredAny,
     #[serde(rename = "providers")]
     _providers: IgnoredAny,
+    #[serde(rename = "local_only")]
+    _local_only: IgnoredAny,
     pub(super) max_parallel: Option<Parsed<usize>>,
     pub(super) max_cost: Option<Parsed<f64>>,
     pub(super) defaults: TaskTable,
@@ -63,6 +65,11 @@ task_table! {
     run: String,
     agent: String,
     provider: String,
+    requires: Names<Capability>,
+    fallback: Names,
+    retries: u32,
+    save_every: Parsed<Duration>,
+    collect_within: Parsed<Duration>,
     after: Names,
     collect: Names,
     prepare: String,

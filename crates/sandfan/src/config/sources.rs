@@ -36,6 +36,7 @@ const SYNONYMS: &[(&str, &str)] = &[
     ("jobs", "task"),
     ("allowed_tools", "tools"),
     ("budget", "max_cost"),
+    ("retry", "retries"),
 ];
 
 /// serde's words, and ours.
@@ -44,7 +45,7 @@ const PLAIN_WORDS: &[(&str, &str)] = &[
     ("expected a map", "expected a table"),
     ("missing field", "missing key"),
     ("expected i64", "expected a whole number"),
-    ("expected u32", "expected a whole number"),
+    ("expected u32", "expected a whole number from 0 up"),
     ("expected u16", "expected a number up to 65535"),
     ("expected f64", "expected a number"),
 ];
@@ -108,17 +109,21 @@ impl Sources {
         Ok(())
     }
 
-    pub(super) fn merged(&self) -> Result<Spanned<DeTable<'_>>> {
-        let mut merged = DeTable::new();
+    /// Also returns where `local_only` is first turned on, since no later source can turn it off.
+    pub(super) fn merged(&self) -> Result<(Spanned<DeTable<'_>>, Option<Range<usize>>)> {
+        let (mut merged, mut local_only) = (DeTable::new(), None);
         for source in &self.0 {
             let table = DeTable::parse(&source.padded).map_err(|error| self.syntax_error(source, &error))?;
             let mut table = table.into_inner();
             if let Some(version) = table.remove("version") {
                 self.check_version(version)?;
             }
+            if let Some(value) = table.remove("local_only") {
+                local_only = local_only.or(self.read::<bool>(value.clone())?.then(|| value.span()));
+            }
             merge(&mut merged, table);
         }
-        Ok(Spanned::new(NOWHERE, merged))
+        Ok((Spanned::new(NOWHERE, merged), local_only))
     }
 
     /// Text that was pasted from a document looks right and is not.

@@ -33,15 +33,23 @@ impl Config {
         // A command has no use for what is meant for every agent.
         let for_agent = if has_agent { &table } else { own.get_ref() };
         task = value(for_agent.agent_on.clone()).into_iter().fold(task.limits(limits(for_agent)), Task::agent_on);
-        let provider = value(table.provider.clone());
-        if let Some((name, Err(error))) = table
-            .provider
-            .as_ref()
-            .zip(provider.as_ref().and_then(|name| self.providers.get(name)).map(|found| &found.provider))
-        {
-            return Err(self.sources.error(name.span(), error.message()));
+        let named = table.provider.iter().map(|name| (name.span(), name.get_ref()));
+        let fallback =
+            table.fallback.iter().flat_map(|names| names.get_ref().0.iter().map(|name| (names.span(), name)));
+        for (span, name) in named.chain(fallback) {
+            if let Some(Err(error)) = self.providers.get(name).map(|found| &found.provider) {
+                return Err(self.sources.error(span, error.message()));
+            }
         }
-        task = provider.into_iter().fold(task, Task::provider);
+        // The runner's first provider is the default one, which gives way to what a task needs.
+        task = value(self.forced.provider.clone().or(own.get_ref().provider.clone()))
+            .into_iter()
+            .fold(task, Task::provider);
+        task = value(table.requires).into_iter().flat_map(|needs| needs.0).fold(task, Task::requires);
+        task = value(table.fallback).into_iter().flat_map(|names| names.0).fold(task, Task::fallback);
+        task = value(table.retries).into_iter().fold(task, Task::retries);
+        task = value(table.save_every).into_iter().fold(task, |task, time| task.save_every(time.0));
+        task = value(table.collect_within).into_iter().fold(task, |task, time| task.collect_within(time.0));
         task = value(table.after).into_iter().flat_map(|names| names.0).fold(task, Task::after);
         task = value(table.collect).into_iter().flat_map(|names| names.0).fold(task, Task::collect);
         task = value(table.pass_env).into_iter().flat_map(|names| names.0).fold(task, Task::pass_env);

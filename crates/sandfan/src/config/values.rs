@@ -120,21 +120,21 @@ impl FromText for usize {
 
 /// A list of names, where one name needs no brackets.
 #[derive(Clone, Debug)]
-pub(super) struct Names(pub(super) Vec<String>);
+pub(super) struct Names<T = String>(pub(super) Vec<T>);
 
-impl<'de> Deserialize<'de> for Names {
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for Names<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Visitor;
+        struct Visitor<T>(PhantomData<T>);
 
-        impl<'de> de::Visitor<'de> for Visitor {
-            type Value = Vec<String>;
+        impl<'de, T: Deserialize<'de>> de::Visitor<'de> for Visitor<T> {
+            type Value = Vec<T>;
 
             fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
                 f.write_str("a list of names, such as [\"one\", \"two\"]")
             }
 
             fn visit_str<E: de::Error>(self, name: &str) -> Result<Self::Value, E> {
-                Ok(vec![name.into()])
+                T::deserialize(de::value::StrDeserializer::new(name)).map(|one| vec![one])
             }
 
             fn visit_seq<A: de::SeqAccess<'de>>(self, names: A) -> Result<Self::Value, A::Error> {
@@ -142,6 +142,6 @@ impl<'de> Deserialize<'de> for Names {
             }
         }
 
-        deserializer.deserialize_any(Visitor).map(Self)
+        deserializer.deserialize_any(Visitor(PhantomData)).map(Self)
     }
 }

@@ -1,5 +1,5 @@
 use sandfan::runner::{RunState, Runs, Saved, Workspaces};
-use sandfan::{Error, ErrorKind, Provider, Result, Workspace, WorkspaceStatus};
+use sandfan::{Error, Provider, Result};
 use serde_json::json;
 
 use super::find::Found;
@@ -53,27 +53,14 @@ fn refuse_if_at_work(found: &Found) -> Result<()> {
 }
 
 async fn save(found: &Found, workspaces: Option<&Workspaces>) -> Result<Saved> {
-    let workspace = match found.attach().await {
-        Err(error) if error.kind() == ErrorKind::NotFound => {
-            let name = &found.provider_name;
-            return match found.provider.list().await?.iter().find(|info| info.id == found.id).map(|info| info.status) {
-                // Its create was cut short, so it holds no work.
-                Some(WorkspaceStatus::Incomplete) => Ok(Saved::default()),
-                Some(_) => Err(Error::other(
-                    "it is there but does not open: its create was cut short, or its state folder is damaged",
-                )),
-                None => Err(Error::other(format!(
-                    "`{name}` does not have it: did it expire, or has its daemon, host or account changed?"
-                ))),
-            };
-        }
-        attached => attached?,
-    };
     let workspaces = workspaces.ok_or_else(|| Error::other("there is no repository here to save in"))?;
     let mut record = match found.record.clone() {
         Some(record) => record,
-        None => workspaces.adopt(&found.provider_name, &workspace).await?,
+        None => workspaces.adopt(&found.provider_name, &found.attach().await?).await?,
     };
-    workspace.jobs().kill_all().await?;
-    workspaces.save(&workspace, &mut record).await
+    let name = &found.provider_name;
+    let absent = || {
+        Error::other(format!("`{name}` does not have it: did it expire, or has its daemon, host or account changed?"))
+    };
+    workspaces.rescue(&found.provider, &mut record).await?.ok_or_else(absent)
 }

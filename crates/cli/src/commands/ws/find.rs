@@ -7,7 +7,7 @@ use sandfan::{AnyProvider, AnyWorkspace, Config, Error, ErrorKind, Provider, Rep
 use crate::args::Target;
 use crate::exit::Failure;
 use crate::output::{Tone, note};
-use crate::project;
+use crate::project::{self, provider_for};
 
 pub(super) struct Found {
     pub(super) id: WorkspaceId,
@@ -52,21 +52,6 @@ impl Found {
             .iter()
             .for_each(|notice| note(Tone::Warning, "warning:", notice));
         Ok(())
-    }
-}
-
-/// The provider with this name. Its table may be in the plan file of the run that made the workspace.
-pub(super) fn provider_for(
-    config: &Config,
-    repo: Option<&Repo>,
-    name: &str,
-    record: Option<&WorkspaceRecord>,
-) -> Result<AnyProvider> {
-    match record.filter(|record| record.provider == name).and_then(|record| record.provider_config.as_deref()) {
-        Some(table) => {
-            project::sources(repo, None)?.reader("the workspace's record", table.as_bytes())?.build()?.provider(name)
-        }
-        None => config.provider(name),
     }
 }
 

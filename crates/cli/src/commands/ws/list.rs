@@ -5,10 +5,9 @@ use sandfan::runner::{WorkspaceRecord, Workspaces};
 use sandfan::{Provider, WorkspaceId, WorkspaceInfo, WorkspaceStatus};
 use serde::Serialize;
 
-use super::find::provider_for;
 use crate::exit::{self, Exit, Failure};
 use crate::output::{Tone, note, print_json, print_table};
-use crate::project;
+use crate::project::{self, provider_for};
 
 #[derive(Serialize)]
 pub(super) struct Row {
@@ -29,8 +28,8 @@ impl Row {
         Self {
             id: info.id,
             provider: record.map_or(provider, |record| &record.provider).into(),
-            agent: info.labels.agent,
-            name: info.labels.name,
+            agent: info.labels.agent.or(record.map(|record| record.agent.clone())),
+            name: info.labels.name.or(record.and_then(|record| record.name.clone())),
             run: record.and_then(|record| record.run.clone()),
             branch: record.map(WorkspaceRecord::branch_name),
             path: info.path.to_string_lossy().into_owned(),

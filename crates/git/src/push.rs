@@ -1,0 +1,52 @@
+//! The only git command that leaves this machine.
+
+use std::process::Stdio;
+
+use sandfan_core::text::{one_line, suggest};
+use sandfan_core::{Context, Error, Result};
+
+use crate::Repo;
+
+impl Repo {
+    async fn line(&self, verb: &'static str, argument: &str) -> Option<String> {
+        let output = self.git(verb).arg(argument).run().await.ok()?;
+        Some(String::from_utf8_lossy(&output).trim().to_owned()).filter(|line| !line.is_empty())
+    }
+
+    /// The remote `named`, or else the one that `git push` would use for a new branch.
+    pub async fn push_remote(&self, named: Option<&str>) -> Result<String> {
+        let listing = self.git("remote").run().await?;
+        let listing = String::from_utf8_lossy(&listing);
+        let (remotes, usual) = (Vec::from_iter(listing.lines()), self.line("config --get", "remote.pushDefault").await);
+        let sole = remotes.first().copied().filter(|_| remotes.len() == 1);
+        match named.or(usual.as_deref()).or(sole).unwrap_or("origin") {
+            name if remotes.contains(&name) => Ok(name.into()),
+            _ if remotes.is_empty() => {
+                Err(Error::invalid("the repository has no remote: add one with `git remote add`"))
+            }
+            name => {
+                Err(Error::invalid(format!("there is no remote `{}`; {}", one_line(name, 70), suggest(name, remotes))))
+            }
+        }
+    }
+
+    /// The name on its remote of the branch that `HEAD` follows, if it follows one.
+    pub async fn upstream_branch(&self) -> Option<String> {
+        let head = self.line("symbolic-ref -q", "HEAD").await?;
+        let upstream = self.line("for-each-ref --format=%(upstream:remoteref)", &head).await?;
+        upstream.strip_prefix("refs/heads/").map(Into::into)
+    }
+
+    /// Pushes a branch under its own name, never by force. Unlike every other method, this runs the
+    /// user's hooks, which upload LFS content and look for secrets, and it may ask for a password.
+    pub async fn push(&self, remote: &str, branch: &str) -> Result<()> {
+        let mut git = tokio::process::Command::new("git");
+        git.current_dir(self.root()).args(["push", "--quiet", "--no-follow-tags", "--", remote]);
+        let git = git.arg(format!("refs/heads/{branch}:refs/heads/{branch}")).stdin(Stdio::null());
+        let output = git.kill_on_drop(true).output().await.context(|| "cannot start git")?;
+        match output.status.success() {
+            true => Ok(()),
+            false => Err(Error::other(format!("git push failed: {}", one_line(&output.stderr, 1000)))),
+        }
+    }
+}
