@@ -4,6 +4,7 @@
 mod cloud;
 mod docker;
 mod follow_up;
+mod kills;
 mod login;
 mod project;
 mod sdk;
@@ -14,6 +15,7 @@ mod tools;
 pub use cloud::{cloud_table, emulate};
 pub use docker::{BUSYBOX_IMAGE, GNU_IMAGE, Registry, docker, has_docker};
 pub use follow_up::{check_report_and_follow_up, reporting_task};
+pub use kills::{Backend, check_kills};
 pub use login::check_ssh_login;
 pub use project::{Project, Ran, wait_until};
 pub use sdk::Sdk;

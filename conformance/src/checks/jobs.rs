@@ -18,6 +18,7 @@ checks![
     starting_one_id_many_times_runs_it_once,
     a_refused_job_leaves_its_id_free,
     each_message_arrives_once_and_in_order,
+    input_ends_by_itself_after_the_last_line,
     a_job_enforces_its_own_timeout,
     a_long_timeout_does_not_delay_the_end,
     stop_ends_the_whole_tree,
@@ -145,6 +146,14 @@ async fn each_message_arrives_once_and_in_order(cx: Cx) -> Outcome {
     ensure_eq!(follow_all(&job).await?.text(), "abc\0");
     job.close_stdin(4).await?;
     Ok(job.send(5, "too late").await?)
+}
+
+async fn input_ends_by_itself_after_the_last_line(cx: Cx) -> Outcome {
+    let job =
+        start(&cx.shared().await?, &Command::shell("cat; echo closed").piped_stdin_until("^(last|final)$")).await?;
+    job.send(0, "not last\nlast\n").await?;
+    ensure_eq!(follow_all(&job).await?.text(), "not last\nlast\nclosed\n");
+    Ok(())
 }
 
 async fn a_job_enforces_its_own_timeout(cx: Cx) -> Outcome {

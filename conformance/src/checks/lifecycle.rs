@@ -12,6 +12,7 @@ checks![
     creating_one_id_twice_gives_one_workspace,
     two_workspaces_may_have_one_name,
     dropping_the_handle_ends_nothing,
+    a_workspace_that_is_to_be_collected_can_be_reopened,
     an_unknown_id_is_not_found_and_needs_no_removing,
     destroy_removes_the_workspace_and_can_be_repeated,
     a_removed_workspace_is_lost_to_its_handles,
@@ -67,6 +68,17 @@ async fn dropping_the_handle_ends_nothing(cx: Cx) -> Outcome {
     ensure_eq!(sh(&again, "cat work.txt").await?, "kept");
     ensure_eq!(again.fetch_diff().await?.files.len(), 1);
     Ok(())
+}
+
+async fn a_workspace_that_is_to_be_collected_can_be_reopened(cx: Cx) -> Outcome {
+    let (spec, job) = (cx.standard_spec().await?.collect_within(Duration::from_secs(3600)), "work".parse()?);
+    ensure_eq!(kind(cx.provider().reopen(&spec).await), Some(ErrorKind::NotFound));
+    cx.create(&spec).await?.jobs().start(&job, &Command::shell("echo kept >work.txt")).await?;
+    let again = cx.provider().reopen(&spec).await?;
+    again.jobs().attach(&job).wait().await?;
+    ensure_eq!(sh(&again, "cat work.txt").await?, "kept");
+    again.destroy().await?;
+    eventually("the workspace is no longer listed", async || Ok(!is_listed(&cx, spec.get_id()).await?)).await
 }
 
 async fn an_unknown_id_is_not_found_and_needs_no_removing(cx: Cx) -> Outcome {

@@ -127,15 +127,18 @@ impl Attempt {
         Next::Done
     }
 
-    fn announce(&self, mut outcome: Outcome) -> Next {
-        outcome.error = outcome.error.map(|error| self.env.masker.text(&error));
-        self.desk.announce(&self.shared, &self.task.id, outcome);
+    pub(crate) fn masked(&self, outcome: Outcome) -> Outcome {
+        Outcome { error: outcome.error.as_ref().map(|error| self.env.masker.text(error)), ..outcome }
+    }
+
+    fn announce(&self, outcome: Outcome) -> Next {
+        self.desk.announce(&self.shared, &self.task.id, self.masked(outcome));
         Next::Done
     }
 
     async fn failure_to_open(&self, error: &Error, sites: &mut [Site]) -> Outcome {
         let progress = &self.earlier.progress;
-        match progress.worked.clone().filter(|_| error.kind().is_gone() && progress.is_collected) {
+        match progress.collected.clone().filter(|_| error.kind().is_gone()) {
             Some(worked) if self.task.verify.is_none() || !worked.succeeded() => worked,
             _ => {
                 // An agent on the host has its work there, whatever became of its remote workspace.
@@ -169,25 +172,13 @@ impl Attempt {
     }
 
     async fn work_and_verify(&self, places: Places<'_>, sites: &mut [Site]) -> Outcome {
-        let mut outcome = match self.earlier.progress.worked.clone() {
+        let mut outcome = match self.earlier.progress.collected.clone() {
             Some(outcome) => outcome,
-            None => match self.set_up(places).await {
-                Ok(None) => self.work(places, &mut sites[0]).await,
-                Ok(Some(Outcome { status, error, error_kind, .. })) => {
-                    return Outcome { status, error, error_kind, ..Outcome::default() };
-                }
-                Err(error) => return self.failure(&error),
+            None => match self.work_and_save(places, sites).await {
+                Ok(outcome) => outcome,
+                Err(outcome) => return *outcome,
             },
         };
-        if outcome.is_cut_off() {
-            sites[0].is_unsaved = true;
-            return outcome;
-        }
-        if !self.earlier.progress.is_collected
-            && let Err(unsaved) = self.collect(places, sites, &outcome).await
-        {
-            return *unsaved;
-        }
         if let Some(line) = self.task.verify.as_ref().filter(|_| outcome.succeeded()) {
             let verified = self.command(places.commands, Phase::Verify, self.for_commands(places, line)).await;
             sites[0].is_unsaved = verified.is_cut_off();
@@ -197,7 +188,13 @@ impl Attempt {
         outcome
     }
 
-    async fn work(&self, places: Places<'_>, site: &mut Site) -> Outcome {
+    /// Fails with the outcome of a task whose work has not been saved, or never began.
+    async fn work_and_save(&self, places: Places<'_>, sites: &mut [Site]) -> Result<Outcome, Box<Outcome>> {
+        if let Some(Outcome { status, error, error_kind, .. }) =
+            self.set_up(places).await.map_err(|error| self.failure(&error))?
+        {
+            return Err(Outcome { status, error, error_kind, ..Outcome::default() }.into());
+        }
         let work = async {
             match (&self.task.work, self.shared.runner.agent_of(&self.task)) {
                 (Work::Prompt { prompt, .. }, Some(agent)) => self.converse(places, agent, prompt).await,
@@ -211,14 +208,12 @@ impl Attempt {
                 }
             }
         };
-        let mut outcome = self.saving(places.agent, site, work).await;
-        outcome.error = outcome.error.map(|error| self.env.masker.text(&error));
-        // Otherwise the job has not been read to its end.
-        if !outcome.is_gone() && !outcome.is_cut_off() {
-            let (task, given) = (self.task.id.clone(), self.desk.given());
-            self.shared.recorder.mark(Mark::Worked { task, outcome: outcome.clone(), given });
+        let outcome = self.saving(places.agent, &mut sites[0], work).await;
+        if outcome.is_cut_off() {
+            sites[0].is_unsaved = true;
+            return Err(outcome.into());
         }
-        outcome
+        self.collect(places, sites, &outcome).await.map(|()| outcome)
     }
 
     async fn command(&self, workspace: &AnyWorkspace, phase: Phase, command: Command) -> Outcome {

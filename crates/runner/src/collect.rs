@@ -77,13 +77,14 @@ impl Attempt {
             self.notice(format!("the agent's conversation was not kept: {error:#}"));
         }
         failure.map_or(Ok(()), |failure| Err(Box::new(failure)))?;
-        self.shared.recorder.mark(Mark::Collected { task: self.task.id.clone() });
+        let (task, given) = (self.task.id.clone(), self.desk.given());
+        self.shared.recorder.mark(Mark::Collected { task, outcome: self.masked(outcome.clone()), given });
         Ok(())
     }
 
     /// Saves what was last fetched from a workspace that has gone, and says in the outcome how much that is.
     pub(crate) async fn salvage(&self, site: &mut Site, outcome: &mut Outcome) {
-        if self.shared.recorder.task(&self.task.id).progress.is_collected {
+        if self.shared.recorder.task(&self.task.id).progress.collected.is_some() {
             return;
         }
         let fate = match self.shared.workspaces.salvage(&mut site.record).await {

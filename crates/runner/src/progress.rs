@@ -19,10 +19,8 @@ pub(crate) enum Mark {
     Stopping { task: String, why: Stopped },
     /// What `prepare` changed has been set aside.
     Prepared { task: String },
-    /// The work has ended, and its agent has been given that many messages.
-    Worked { task: String, outcome: Outcome, given: usize },
-    /// All that the work left is on the host.
-    Collected { task: String },
+    /// The work has ended, and all that it left is on the host. Its agent has been given that many messages.
+    Collected { task: String, outcome: Outcome, given: usize },
 }
 
 /// A job that has started, or may have.
@@ -45,8 +43,8 @@ pub(crate) struct Progress {
     pub(crate) job: Option<Arc<Begun>>,
     pub(crate) stopped: Option<Stopped>,
     pub(crate) is_prepared: bool,
-    pub(crate) worked: Option<Outcome>,
-    pub(crate) is_collected: bool,
+    /// How the work ended, once it has been saved.
+    pub(crate) collected: Option<Outcome>,
     /// How many of its reports are in the journal.
     pub(crate) reports: usize,
     /// How many messages its agent has been given.
@@ -61,8 +59,7 @@ impl Mark {
             Self::Job { task, .. }
             | Self::Stopping { task, .. }
             | Self::Prepared { task }
-            | Self::Worked { task, .. }
-            | Self::Collected { task } => task,
+            | Self::Collected { task, .. } => task,
         }
     }
 }
@@ -81,8 +78,7 @@ impl Progress {
             }
             Mark::Stopping { why, .. } => self.stopped = Some(why),
             Mark::Prepared { .. } => self.is_prepared = true,
-            Mark::Worked { outcome, given, .. } => (self.worked, self.given) = (Some(outcome), Some(given)),
-            Mark::Collected { .. } => self.is_collected = true,
+            Mark::Collected { outcome, given, .. } => (self.collected, self.given) = (Some(outcome), Some(given)),
         }
     }
 
@@ -96,11 +92,11 @@ impl Progress {
 
     /// Whether the work itself has begun.
     pub(crate) fn has_work(&self) -> bool {
-        self.is_in(Phase::Run) || self.worked.is_some()
+        self.is_in(Phase::Run) || self.collected.is_some()
     }
 
     /// The conversation as it stood when the agent's latest turn began, if that turn may not be over.
     pub(crate) fn talk(&self) -> Option<&Talk> {
-        self.job.as_ref()?.talk.as_ref().filter(|_| self.worked.is_none() && self.is_under_way())
+        self.job.as_ref()?.talk.as_ref().filter(|_| self.collected.is_none() && self.is_under_way())
     }
 }

@@ -81,8 +81,7 @@ impl Attempt {
         if !continues {
             self.shared.retire_branch(&state).await;
         }
-        let outcome =
-            Outcome { error: outcome.error.as_ref().map(|text| self.env.masker.text(text)), ..outcome.clone() };
+        let outcome = self.masked(outcome.clone());
         self.shared.recorder.record(Event::TaskRetried { task: state.id, provider, outcome, continues });
         self.shared.recorder.settle().await.ok();
         true

@@ -87,8 +87,7 @@ impl Runner {
                 Err((_, error)) => refusals.push(error.message().to_owned()),
             }
         }
-        let message =
-            format!("no provider will do: {}; add a [providers.NAME] table for one that does", refusals.join("; "));
+        let message = format!("{}; add a [providers.NAME] table for one that will do", refusals.join("; "));
         let key = if task.resilience.requires.is_empty() { "gpu" } else { "requires" };
         Err((key, Error::new(ErrorKind::Unsupported, message)))
     }

@@ -57,7 +57,7 @@ impl Runner {
         down: HashMap<String, Error>,
     ) -> Arc<Shared> {
         let charged = |task: &TaskState| {
-            let worked = task.progress.worked.as_ref().map(|outcome| outcome.charged);
+            let worked = task.progress.collected.as_ref().map(|outcome| outcome.charged);
             task.charged.max(worked.or(task.progress.talk().map(|talk| talk.charged)).unwrap_or(0.0))
         };
         let spent = recorder.state().tasks.iter().map(charged).sum();

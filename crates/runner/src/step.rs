@@ -108,7 +108,10 @@ impl Attempt {
         let paths =
             [LogStream::Stdout, LogStream::Stderr].map(|stream| self.shared.stored.log(&self.earlier, phase, stream));
         let begun = self.has_begun(phase, turn);
-        let logs = begun.map_or_else(|| paths.each_ref().map(|path| next_start(path)), |job| job.logs);
+        // The first job of its phase has its logs to itself, whatever has become of its line in the journal.
+        let is_first = turn == 0 && self.earlier.base.is_none();
+        let logs = begun
+            .map_or_else(|| paths.each_ref().map(|path| if is_first { 0 } else { next_start(path) }), |job| job.logs);
         if begun.is_none() {
             if self.cancel.is_cancelled() {
                 return Err(Error::new(ErrorKind::Cancelled, "cancelled"));

@@ -131,7 +131,7 @@ impl Sweeper<'_> {
         // Until the work itself has begun, only `prepare` has changed anything.
         let is_bare = |task: &TaskState| task.progress.is_under_way() && !task.progress.has_work();
         let is_spent = state.finished.get(known) == Some(&true) || task.is_some_and(is_bare);
-        let is_spent = (is_spent || task.is_some_and(|task| task.progress.is_collected)) && !is_kept;
+        let is_spent = (is_spent || task.is_some_and(|task| task.progress.collected.is_some())) && !is_kept;
         let task = task.filter(|_| *known == record.id);
         let (mut saved, mut bytes) = (Saved::default(), None);
         match self.workspaces.open(provider, &record.id).await {

@@ -7,13 +7,19 @@ mod conformance;
 mod definitions;
 mod display;
 mod docker;
+mod gc;
 mod gpus;
+mod kills;
 mod limits;
+mod merge;
 mod plans;
+mod pr;
 mod reach;
 mod real_agents;
 mod reports;
 mod repositories;
+mod resume;
+mod routing;
 mod run;
 mod ssh;
 mod steering;
@@ -71,6 +77,30 @@ impl Sandfan for Project {
         let state = r#"cd "$(git rev-parse --git-common-dir)"; find sandfan -path '*/work*/*' 2>/dev/null || :"#;
         assert_eq!(self.sh(&format!("git for-each-ref refs/sandfan; ls -d .worktrees 2>/dev/null || :; {state}")), "");
     }
+}
+
+/// A shell line that waits for a file beside the repository, or for the test's end.
+fn until(file: &str) -> String {
+    format!("until [ -e $TOP/{file} ] || [ ! -d $TOP ]; do sleep 0.05; done")
+}
+
+fn task(id: &str, line: &str) -> String {
+    format!("[[task]]\nid = '{id}'\nrun = {line:?}\n")
+}
+
+/// Kills the runner that `command` starts, once each of `files` is there beside the repository.
+fn kill_after(project: &Project, mut command: Command, files: &[&str]) {
+    let mut runner = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+    sandfan_testkit::wait_until("the tasks have got there", || {
+        files.iter().all(|file| project.top().join(file).exists())
+    });
+    runner.kill().and_then(|()| runner.wait()).unwrap();
+}
+
+/// Leaves a run of `plan` with no runner.
+fn orphan(project: &Project, plan: &str, flags: &[&str], files: &[&str]) {
+    project.write("../plan.toml", plan);
+    kill_after(project, project.cli(&[&["run", "../plan.toml"], flags].concat()), files);
 }
 
 fn finish(child: Child) -> Ran {

@@ -153,3 +153,22 @@ fn a_message_that_claude_code_had_not_read_when_it_was_stopped_is_not_lost_in_si
     assert!(is_read || ran.tasks("notices")[0].to_string().contains("send that again"), "{}", ran.stdout());
     assert!(is_read || ran.tasks("cost")[0].as_f64() > Some(0.0), "{}", ran.stdout());
 }
+
+#[test]
+fn agents_that_read_stdin_end_without_their_runner_and_are_collected() {
+    let Some(lab) = Lab::new() else { return };
+    let prompt = format!("perform <<echo ran | tee -a ran; touch {}/AGENT; sleep 3>>", lab.project.top().display());
+    lab.project.write("../plan.toml", format!("max_cost = 1\n{}", tasks(&["claude"], &prompt)));
+    crate::kill_after(&lab.project, lab.cli(&["run", "../plan.toml"]), &["claude"]);
+    lab.project.write("../plan.toml", tasks(&["hermes"], &prompt));
+    crate::kill_after(&lab.project, lab.cli(&["run", "../plan.toml"]), &["hermes"]);
+    let is_running = || lab.project.sh("cat .git/sandfan/worktrees/*/run/jobs/run/status").contains("running");
+    wait_until("both have ended", || !is_running());
+
+    for (run, name) in lab.project.sh("ls .git/sandfan/runs").lines().zip(["claude", "hermes"]) {
+        let ran = lab.run(&["resume", run, "--json"]).exits(0);
+        assert_eq!((ran.tasks("result"), ran.tasks("cost")[0].is_number()), (json!(["Performed."]), name == "claude"));
+        assert_eq!(lab.project.sh(&format!("git show agent/{name}/{name}:ran")), "ran");
+    }
+    lab.project.assert_tidy();
+}

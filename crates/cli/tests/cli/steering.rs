@@ -4,22 +4,14 @@ use sandfan_testkit::{Project, Ran, wait_until};
 use serde_json::json;
 
 use crate::reports::SCRIPTED;
-use crate::{SANDFAN, Sandfan};
-
-fn until(file: &str) -> String {
-    format!("until [ -e $TOP/{file} ] || [ ! -d $TOP ]; do sleep 0.05; done")
-}
-
-fn task(id: &str, line: &str) -> String {
-    format!("[[task]]\nid = '{id}'\nrun = {line:?}\n")
-}
+use crate::{SANDFAN, Sandfan, task, until};
 
 /// An agent that keeps its prompt, and runs the last line of it that starts with `$`.
-const OBEDIENT: &str = r#"[agents.mine]
+pub(crate) const OBEDIENT: &str = r#"[agents.mine]
     command = ['sh', '-c', 'cp "$0" $TOP/prompt; eval "$(sed -n "s/^[$] //p" "$0" | tail -n 1)"', '{prompt_file}']
 "#;
 
-fn agent_task(id: &str, line: &str) -> String {
+pub(crate) fn agent_task(id: &str, line: &str) -> String {
     format!("[[task]]\nid = '{id}'\nagent = 'mine'\nprompt = '$ {line}'\n")
 }
 
@@ -166,10 +158,10 @@ fn a_task_may_start_a_run_only_if_it_says_nested() {
 }
 
 #[test]
-fn a_follow_up_keeps_earlier_findings_and_never_runs_a_masked_line() {
+fn a_follow_up_keeps_earlier_findings_and_gets_back_a_secret_that_a_line_spells_out() {
     let project = Project::new();
     let spelt_out =
-        agent_task("spelt", "touch work") + "env.CACHE_KEY = 'build-cache'\nprepare = 'rm -f build-cache'\n";
+        agent_task("spelt", "touch work") + "env.CACHE_KEY = 'build-cache'\nprepare = 'echo build-cache >$TOP/seen'\n";
     project
         .plan(&(agent_task("t", "sandfan-report done --summary First --findings f") + &spelt_out + OBEDIENT), &[])
         .exits(0);
@@ -178,6 +170,7 @@ fn a_follow_up_keeps_earlier_findings_and_never_runs_a_masked_line() {
         (&ran.tasks("summary")[0], &ran.tasks("findings")[0]),
         (&json!("Second\n\nEarlier: First"), &json!(["f"]))
     );
-    project.run(&["send", "spelt", "$ true"]).exits(2).says(["holds the value of a secret", "$NAME"]);
-    assert_eq!(project.sh("grep -l build-cache .git/sandfan/runs/*/plan.json || :"), "");
+    project.sh("rm ../seen");
+    project.run(&["send", "spelt", "$ true"]).exits(0);
+    assert_eq!(project.sh("cat ../seen; grep -rl build-cache .git/sandfan || :"), "build-cache");
 }

@@ -9,7 +9,7 @@ use sandfan::{
     Workspace, WorkspaceId,
 };
 use sandfan_emulators::{Fault, Vendor};
-use sandfan_testkit::{Ran, wait_until};
+use sandfan_testkit::{Backend, Ran, check_kills, wait_until};
 use serde_json::json;
 
 use crate::{Rig, fails, rig, sh};
@@ -41,6 +41,8 @@ macro_rules! every_cloud {
             a_listing_has_every_page_and_tells_owners_apart,
             a_workspace_by_hand_is_reached_from_other_processes,
             a_workspace_that_does_not_open_is_not_destroyed_unasked,
+            survives_kills,
+            gc_removes_exactly_the_dead_runners_sandboxes,
         );
     };
     ($facts:expr; $($name:ident,)*) => {$(
@@ -242,6 +244,46 @@ pub(crate) async fn a_workspace_that_does_not_open_is_not_destroyed_unasked(fact
     rig.run(&["ws", "destroy", "try"]).exits(1).says(["nothing was removed", "--discard"]);
     rig.only_sandbox();
     rig.run(&["ws", "destroy", "--discard", "try"]).exits(0);
+    rig.assert_empty();
+}
+
+pub(crate) async fn survives_kills(facts: Facts) {
+    let rig = rig!(facts.vendor, |options| options.record = true);
+    rig.project
+        .write("sandfan.toml", format!("defaults.provider = '{0}'\nproviders.{0}.creates_per_second = 50", rig.kind));
+    let tally = format!("curl -s -o /dev/null {}/tally/$word", rig.cloud.url());
+    let words =
+        || rig.cloud.requests().iter().filter_map(|call| Some(call.path.strip_prefix("/tally/")?.into())).collect();
+    let listed = || rig.run(&["ws", "ls", "--json"]).exits(0).json()["workspaces"].as_array().unwrap().len();
+    let left = || rig.cloud.sandboxes().len() + listed();
+    let backend = Backend { project: &rig.project, cli: &|args| rig.cli(args), tally: (&tally, &words), left: &left };
+    check_kills(&backend, 4 + facts.vendor as u64);
+}
+
+pub(crate) async fn gc_removes_exactly_the_dead_runners_sandboxes(facts: Facts) {
+    let rig = rig!(facts.vendor);
+    let busy =
+        |id| format!("[[task]]\nid = '{id}'\nrun = 'touch work; echo busy; until [ -e go ]; do sleep 0.1; done'\n");
+    let is_busy = |id| rig.run(&["logs", id, "--raw"]).stdout() == "busy\n";
+    let live = Ran::from(&mut rig.plan("", &busy("live"), &["--detach"])).exits(0).json()["run"].clone();
+    wait_until("the first runner is at work", || is_busy("live"));
+    let own = rig.only_sandbox().id;
+
+    let gate = "[[task]]\nid = 'gate'\nprovider = 'worktree'\nrun = 'until [ -e $TOP/go ] || [ ! -d $TOP ]; do sleep 0.05; done'\n";
+    let mut command = rig.plan("", &[&busy("dead"), gate, &busy("late"), "after = 'gate'"].concat(), &[]);
+    let mut runner = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+    wait_until("the second is too", || is_busy("dead"));
+    rig.cloud.inject(facts.create, Fault::Stalled(0));
+    rig.project.write("../go", "");
+    wait_until("a create has been accepted", || rig.cloud.traffic().created == 3);
+    runner.kill().and_then(|()| runner.wait()).unwrap();
+
+    let report = rig.run(&["gc", "--json"]).exits(0).json();
+    let removed = report["workspaces"].as_array().unwrap().iter().filter(|left| left["provider"] == *rig.kind);
+    assert_eq!(Vec::from_iter(removed.map(|left| &left["status"])), ["removed"; 2], "{report}");
+    assert_eq!((rig.only_sandbox().id, rig.project.changed("agent/shell/dead")), (own, vec!["work".into()]));
+    rig.run(&["ws", "exec", "live", "--", "touch", "go"]).exits(0);
+    rig.run(&["wait", live.as_str().unwrap()]).exits(0);
     rig.assert_empty();
 }
 

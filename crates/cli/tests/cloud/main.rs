@@ -6,6 +6,7 @@ mod every;
 mod daytona;
 mod e2b;
 mod modal;
+mod recovery;
 mod sprites;
 
 use std::process::Command;

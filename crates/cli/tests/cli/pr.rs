@@ -1,0 +1,68 @@
+//! `pr`, with a bare repository as the remote and a stand-in for `gh`.
+
+use sandfan_testkit::{Project, Ran};
+use serde_json::json;
+
+use crate::agents::{stand_in, with_own_programs};
+use crate::{Sandfan, task};
+
+const GH: &str = r#"file=$TOP/pulls/$(echo "$4" | tr / -)
+    [ ! -e "$file" ] || { printf 'a pull request for branch "%s" already exists:\nhttps://forge.invalid/old\n' "$4" >&2; exit 1; }
+    { printf '%s|' "$@"; cat; } >"$file"; echo "https://forge.invalid/$4""#;
+
+fn with_remote() -> Project {
+    let project = Project::new();
+    project
+        .sh("git init -q --bare ../remote; git remote add origin ../remote; git push -qu origin main; mkdir ../pulls");
+    stand_in(&project, "gh", GH);
+    project
+}
+
+fn pr(project: &Project, flags: &[&str]) -> Ran {
+    Ran::from(&mut with_own_programs(project, &[&["pr", "--json"], flags].concat()))
+}
+
+fn pushed(project: &Project) -> String {
+    project.sh("git -C ../remote branch --format='%(refname:short)' --list 'agent/*' | xargs")
+}
+
+#[test]
+fn each_branch_is_pushed_only_when_asked_and_gets_its_summary_as_a_body() {
+    let project = with_remote();
+    project.sh("echo secret >.env; echo .env >.worktreeinclude");
+    let plan = task("a", "touch a\nsandfan-report done --summary 'Did $(it)' --findings One")
+        + &task("b", "touch b")
+        + "after = 'a'\n"
+        + &task("leaks", "git add -f .env; git commit -qm oops")
+        + &task("bad", "touch bad; false");
+    project.plan(&plan, &[]).exits(1);
+    project.run(&["merge"]).exits(1);
+    assert_eq!(pushed(&project), "");
+
+    let ran = pr(&project, &[]).exits(1);
+    assert_eq!(
+        (ran.tasks("status"), pushed(&project)),
+        (json!(["opened", "rejected", "opened"]), "agent/shell/a agent/shell/b".into())
+    );
+    assert_eq!(ran.tasks("url")[0], "https://forge.invalid/agent/shell/a");
+    assert_eq!(
+        project.sh("cat ../pulls/agent-shell-a"),
+        "pr|create|--head|agent/shell/a|--title|touch a|--body-file|-|--base|main|Did $(it)\n- One"
+    );
+    assert!(project.sh("cat ../pulls/agent-shell-b").contains("|--base|agent/shell/a|"));
+    assert_eq!(pr(&project, &["a"]).exits(0).tasks("status"), json!(["updated"]));
+}
+
+#[test]
+fn the_users_hook_and_uncommitted_changes_stop_a_push() {
+    let project = with_remote();
+    project.sh("touch private");
+    project.plan(&task("a", "touch a"), &["--dirty"]).exits(0);
+    pr(&project, &[]).exits(2).says(["uncommitted", "--force"]);
+    pr(&project, &["--remote", "orign"]).exits(2).says(["did you mean `origin`"]);
+    project.sh(
+        "mkdir -p .git/hooks; echo 'echo not today >&2; exit 1' >.git/hooks/pre-push; chmod +x .git/hooks/pre-push",
+    );
+    assert!(pr(&project, &["--force"]).exits(1).tasks("error")[0].as_str().unwrap().contains("not today"));
+    assert_eq!(pushed(&project), "");
+}
