@@ -33,7 +33,7 @@ fn plan(tally: &str) -> String {
     let say = |word: &str| format!("word={word}; {tally}; echo {word} >>{word}.ran; seq 20000; seq 100 >&2");
     let [agent, last, prepare, _, shell, verify] = COMMANDS.map(say);
     format!(
-        "[agents.mine]\ncommand = ['sh', '-c', '{agent}; sandfan-report report --title t --body b; echo Done', '{{prompt}}']
+        "defaults.cache = false\n[agents.mine]\ncommand = ['sh', '-c', '{agent}; sandfan-report report --title t --body b; echo Done', '{{prompt}}']
         [[task]]\nid = 'shell'\nprepare = '{prepare}'\nverify = '{verify}'\nartifacts = 'out'
         run = '{shell}; git add shell.ran; git commit -qm mine; sleep 0.2; echo more >more; echo result >out; seq 9'
         [[task]]\nid = 'agent'\nagent = 'mine'\nprompt = 'Go'\nprepare = '{prepare}'

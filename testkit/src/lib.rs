@@ -9,6 +9,7 @@ mod login;
 mod project;
 mod sdk;
 mod server;
+mod set_up;
 mod sshd;
 mod tools;
 
@@ -19,5 +20,6 @@ pub use kills::{Backend, check_kills};
 pub use login::check_ssh_login;
 pub use project::{Project, Ran, wait_until};
 pub use sdk::Sdk;
+pub use set_up::check_shared_set_up;
 pub use sshd::{Relay, Sshd};
 pub use tools::{MODEL_SERVER, ModelServer, agent_program, claude_environment, claude_wheel, left_out, tools_dir};

@@ -24,7 +24,7 @@ impl Sdk {
 
     /// Calls a function of the module's, which must succeed.
     #[track_caller]
-    pub fn call(&self, emulator: &Emulator, function: &str) {
+    pub fn call(&self, emulator: &Emulator, function: &str) -> Ran {
         // A launcher such as pyenv's would need the user's home folder.
         let python = Ran::from(Command::new("python3").args(["-c", "import sys; print(sys.executable, end='')"]));
         let mut command = self.project.command("bwrap");
@@ -40,7 +40,7 @@ impl Sdk {
         ]);
         command.arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("sdk/harness.py"));
         command.arg(emulator.socket()).args([&emulator.url(), self.module, function]);
-        Ran::from(command.env("PYTHONPATH", tools_dir().join("sdk")).envs(emulator.environment())).exits(0);
+        Ran::from(command.env("PYTHONPATH", tools_dir().join("sdk")).envs(emulator.environment())).exits(0)
     }
 
     /// Holds our client to the SDK. `ours` has recorded a client that used every call it has. The

@@ -204,8 +204,11 @@ async fn snapshot(cx: Cx) -> Outcome {
     )
     .await?;
     first.files().write(first.files().scratch().join("private"), "private").await?;
-    let name = feature(&cx, Capability::Snapshot, first.snapshot())?.take().await?;
+    let tag = format!("check-{}", sandfan_core::random_token(17)).parse()?;
+    let name = feature(&cx, Capability::Snapshot, first.snapshot())?.take_tagged(&tag).await?;
     cx.remove_later(&name);
+    ensure!(name.contains(tag.as_str()), "the name {name} lacks the tag {tag}");
+    ensure_eq!(store.origin(&cx.spec(repo.head())).await?, store.origin(&cx.spec(repo.head())).await?);
     ensure_eq!(paths(&first.fetch_diff().await?), ["notes.txt", "stray"]);
     first.destroy().await?;
     ensure!(store.list().await?.contains(&name), "the snapshot is not listed");

@@ -30,6 +30,7 @@ checks![
     short_commands_run_once_and_lose_nothing,
     there_is_no_terminal_and_no_stray_descriptor,
     home_is_writable,
+    a_background_childs_output_reaches_no_later_command,
 ];
 
 /// Text that a shell, a here-document or a terminal would change.
@@ -216,5 +217,16 @@ async fn there_is_no_terminal_and_no_stray_descriptor(cx: Cx) -> Outcome {
 
 async fn home_is_writable(cx: Cx) -> Outcome {
     ensure_eq!(sh(&cx.shared().await?, r#"[ -d "$HOME" ] && [ -w "$HOME" ] && echo yes"#).await?, "yes");
+    Ok(())
+}
+
+/// A provider may run one command after another on the same channel.
+async fn a_background_childs_output_reaches_no_later_command(cx: Cx) -> Outcome {
+    let workspace = cx.fresh().await?;
+    sh(&workspace, "(trap '' PIPE; while sleep 0.05 || sleep 1; do echo stray; echo stray >&2; done; :) &").await?;
+    for _ in 0..3 {
+        let output = workspace.exec(&Command::shell("sleep 0.2 2>/dev/null || sleep 1; echo own")).await?;
+        ensure_eq!((&*output.stdout_text(), &*output.stderr_text()), ("own\n", ""));
+    }
     Ok(())
 }

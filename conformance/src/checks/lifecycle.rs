@@ -1,6 +1,8 @@
 use std::time::{Duration, SystemTime};
 
-use sandfan_core::{Cancel, Command, DiffOptions, ErrorKind, Labels, Provider, Source, Workspace, WorkspaceStatus};
+use sandfan_core::{
+    Cancel, Capability, Command, DiffOptions, ErrorKind, Labels, Provider, Source, Workspace, WorkspaceStatus,
+};
 
 use super::Outcome;
 use super::helpers::{eventually, is_listed, kind, sh};
@@ -21,6 +23,7 @@ checks![
     an_unsafe_label_is_refused,
     keep_alive_accepts_a_near_time,
     errors_name_the_provider,
+    a_new_workspace_has_nothing_of_the_one_before,
 ];
 
 async fn provider_accepts_its_credentials(cx: Cx) -> Outcome {
@@ -149,5 +152,41 @@ async fn keep_alive_accepts_a_near_time(cx: Cx) -> Outcome {
 async fn errors_name_the_provider(cx: Cx) -> Outcome {
     let error = cx.shared().await?.exec(&Command::new("sandfan-no-such-program")).await.err();
     ensure_eq!(error.and_then(|error| error.provider()), Some(cx.provider().kind()));
+    Ok(())
+}
+
+/// Every file with its type, mode, links and content, then all that git keeps for one work tree.
+const PORTRAIT: &str = r#"
+    find . -path ./.git -prune -o -print | sort | while read -r path; do
+      set -- $(ls -ld "$path"); echo "$path $1"
+      [ ! -f "$path" ] || echo "$2 $(cksum <"$path")"
+    done
+    git ls-files -v -s; git status --porcelain --ignored; git rev-parse --abbrev-ref HEAD
+    git for-each-ref --format='%(refname)' refs/worktree refs/bisect; git reflog | wc -l; ls "$(git rev-parse --git-dir)""#;
+
+/// A provider may use a tree again. Each of these survives `git reset --hard` and `git clean`.
+async fn a_new_workspace_has_nothing_of_the_one_before(cx: Cx) -> Outcome {
+    let messes = [
+        "git update-index --skip-worktree notes.txt; echo hidden >>notes.txt; git update-index --assume-unchanged version",
+        "cp -p version kept; echo THIRD >version; touch -r kept version; chmod 600 data.bin; ln crlf.txt linked.ignored",
+        "mkfifo src/pipe; git init -q src; mkdir -p build/deep; touch build/deep/file; chmod 500 build/deep",
+        r#"git update-ref refs/worktree/mine HEAD; git bisect start; touch "$(git rev-parse --git-dir)/index.lock""#,
+        "rm -r src link; ln -s / src; mkdir link",
+        "chmod 700 src",
+        "chmod 710 .",
+    ];
+    let repo = cx.repo("").await?;
+    let mut workspace = cx.start(repo.head()).await?;
+    let new = sh(&workspace, PORTRAIT).await?;
+    // On a cloud each round costs a sandbox, and finds nothing that the first did not.
+    let at_once = if cx.provider().capabilities().has(Capability::Isolation) { messes.len() } else { 1 };
+    for mess in messes.chunks(at_once) {
+        sh(&workspace, mess.join("\n")).await?;
+        workspace.destroy().await?;
+        workspace = cx.start(repo.head()).await?;
+        let found = sh(&workspace, PORTRAIT).await?;
+        ensure!(found == new, "after `{}`, a new workspace has:\n{found}\nand not:\n{new}", mess.join("; "));
+        ensure!(workspace.fetch_diff().await?.is_empty(), "a new workspace starts with changes");
+    }
     Ok(())
 }

@@ -262,6 +262,8 @@ pub(crate) enum Spared {
     Manual,
     /// Made by a program that embeds sandfan, on any machine.
     Library,
+    /// Snapshots of `prepare` and agent installs that a run has used within a week.
+    Snapshots,
 }
 
 #[derive(Debug, clap::Args)]

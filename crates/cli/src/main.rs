@@ -12,11 +12,25 @@ mod signals;
 use std::process::ExitCode;
 
 use clap::Parser;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tracing_subscriber::EnvFilter;
+
+/// Commands inherit the limit, and some close every descriptor up to it.
+const MAX_FILES: u64 = 65_536;
+
+/// A running task holds about ten descriptors, and the usual soft limit is 1,024.
+fn raise_file_limit() {
+    let files = getrlimit(Resource::Nofile);
+    // macOS refuses more than 10,240, whatever the hard limit.
+    let wanted = [MAX_FILES, 10_240].map(|count| files.maximum.map_or(count, |most| count.min(most)));
+    let mut higher = wanted.into_iter().filter(|&count| files.current.is_some_and(|current| current < count));
+    higher.any(|count| setrlimit(Resource::Nofile, Rlimit { current: Some(count), ..files }).is_ok());
+}
 
 fn main() -> ExitCode {
     let args = args::Args::parse();
     tracing_subscriber::fmt().with_env_filter(EnvFilter::from_default_env()).with_writer(std::io::stderr).init();
+    raise_file_limit();
     let runtime = match tokio::runtime::Runtime::new() {
         Ok(runtime) => runtime,
         Err(error) => {

@@ -1,6 +1,8 @@
 use std::fmt;
 
-use sandfan_core::{Capability, Diff, DiffOptions, Endpoint, Ports, Result, Snapshot, WorkspaceId, async_trait};
+use sandfan_core::{
+    Capability, Diff, DiffOptions, Endpoint, Ports, Result, Snapshot, SnapshotTag, WorkspaceId, async_trait,
+};
 use sandfan_process::{Launcher, Script, Shell};
 
 use crate::{Fleet, Machine, Vendor};
@@ -79,14 +81,15 @@ impl<V: Vendor> Ports for Sandbox<V> {
 /// Vendors save the whole disk, so what must stay out waits on the host meanwhile.
 #[async_trait]
 impl<V: Vendor> Snapshot for Sandbox<V> {
-    async fn take(&self) -> Result<String> {
+    async fn take_tagged(&self, tag: &SnapshotTag) -> Result<String> {
+        let name = format!("{}{tag}", crate::settings::SNAPSHOT_PREFIX);
         let Self { machine, launcher, .. } = self.clone();
         let script = |code| Script::new(r#"cd "$sf_state/run" || exit"#).then(code).repeatable();
         let save = async move {
             let held = launcher.collect(&script("tar -cf - ."), MAX_HELD).await?;
             let saved = async {
                 launcher.run(&script("rm -rf ./* 2>/dev/null || { chmod -R u+rwx . && rm -rf ./*; }")).await?;
-                machine.save_disk().await
+                machine.save_disk(&name).await
             };
             let saved = saved.await;
             launcher.run(&script(r#"head -c "$sf_size" | tar -xpf -"#).input(held)).await.and(saved)

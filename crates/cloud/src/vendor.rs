@@ -118,8 +118,8 @@ pub trait Machine: Transport + Clone {
     /// See [`Ports::endpoint`](sandfan_core::Ports::endpoint).
     async fn endpoint(&self, port: u16) -> Result<Endpoint>;
 
-    /// Saves the disk and returns the snapshot's name. What a snapshot must not hold is off the disk meanwhile.
-    async fn save_disk(&self) -> Result<String> {
+    /// Saves the disk as `name`, and returns the vendor's form of that name. What a snapshot must not hold is off the disk meanwhile.
+    async fn save_disk(&self, _name: &str) -> Result<String> {
         Err(Error::new(ErrorKind::Unsupported, "this provider has no snapshots"))
     }
 

@@ -1,8 +1,12 @@
 //! What only some providers offer. Each trait goes with a [`Capability`](crate::Capability).
 
+use std::fmt;
+use std::str::FromStr;
+
 use async_trait::async_trait;
 
-use crate::{Command, Error, ErrorKind, Process, Result};
+use crate::id::{checked_string, is_slug};
+use crate::{Command, Error, ErrorKind, Process, Result, Spec, random_token};
 
 /// The size of a terminal, in characters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,6 +67,16 @@ pub trait Ports: Send + Sync {
     async fn endpoint(&self, port: u16) -> Result<Endpoint>;
 }
 
+/// A part of a snapshot's name: `a-z`, `0-9` and `-` between them, at most 40 characters.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SnapshotTag(String);
+
+checked_string!(
+    SnapshotTag,
+    |text| is_slug(text) && text.len() <= 40 && text.trim_matches('-') == text,
+    "a snapshot's tag (a-z, 0-9 and `-` between them, at most 40 characters)"
+);
+
 /// Saving one workspace as the starting point of others.
 #[async_trait]
 pub trait Snapshot: Send + Sync {
@@ -71,12 +85,24 @@ pub trait Snapshot: Send + Sync {
     ///
     /// The snapshot holds no included file, job output or scratch file. It outlives the workspace,
     /// until [`Snapshots::remove`]. Run no command meanwhile.
-    async fn take(&self) -> Result<String>;
+    async fn take(&self) -> Result<String> {
+        self.take_tagged(&SnapshotTag(random_token(8))).await
+    }
+
+    /// Like [`take`](Self::take), under a name that holds `tag`. The caller can then know the snapshot
+    /// in a listing, although a crash lost the answer. Use each tag once.
+    async fn take_tagged(&self, tag: &SnapshotTag) -> Result<String>;
 }
 
 /// The snapshots that a provider keeps.
 #[async_trait]
 pub trait Snapshots: Send + Sync {
+    /// Any text that differs when the disk that `spec` would start with does, such as the image's
+    /// id. With `None`, the runner keeps no snapshots of set-up here.
+    async fn origin(&self, _spec: &Spec) -> Result<Option<String>> {
+        Ok(None)
+    }
+
     /// The names of all that sandfan made.
     async fn list(&self) -> Result<Vec<String>>;
 

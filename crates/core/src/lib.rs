@@ -49,7 +49,7 @@ pub use diff::{ChangeKind, Diff, DiffOptions, FileChange, LeftBehind, LeftBehind
 pub use dirs::{expand_home, user_config_dir, user_state_dir};
 pub use duration::{format_duration, parse_duration};
 pub use error::{Context, Error, ErrorKind, Result};
-pub use features::{Checkpoints, Endpoint, Pause, Ports, Pty, Snapshot, Snapshots, TerminalSize};
+pub use features::{Checkpoints, Endpoint, Pause, Ports, Pty, Snapshot, SnapshotTag, Snapshots, TerminalSize};
 pub use files::Files;
 pub use id::{ObjectId, WorkspaceId, digest, random_token};
 pub use job::{Job, JobControl, JobEnd, JobEvent, JobEvents, JobId, Jobs, Offsets};

@@ -4,16 +4,17 @@ use std::fmt;
 use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use sandfan_core::{DiffOptions, ObjectId, Payload, Progress, Result, Spec, digest};
-use sandfan_process::{Launcher, Script};
+use sandfan_core::{DiffOptions, ObjectId, Progress, Result, Spec, digest};
+use sandfan_process::Launcher;
 use serde::de::{self, Deserialize, Deserializer};
 use tokio::sync::OnceCell;
 
+use crate::Repo;
 use crate::base::Base;
 use crate::command::git_script;
+use crate::include::Included;
 use crate::parcel::{Packing, Parcel};
 use crate::settings::Config;
-use crate::{Repo, include};
 
 /// How many packed bases are kept for reuse. Each is a temporary file.
 const CACHED: usize = 8;
@@ -126,7 +127,8 @@ impl CodeIn {
             spec.report(Progress::Step("packing the code".into()));
             Parcel::pack(repo, commit, packing).await.map(Arc::new)
         };
-        let parcel = self.slot(digest(format!("{key:?}"), 16)).get_or_try_init(pack).await?.clone();
+        let key = digest(format!("{key:?}"), 16);
+        let parcel = self.slot(key.clone()).get_or_try_init(pack).await?.clone();
         parcel.warnings.iter().for_each(|warning| spec.report(Progress::Warning(warning.clone())));
 
         let mut rules: Vec<OsString> =
@@ -135,9 +137,9 @@ impl CodeIn {
             rules.push("--exclude-from=.worktreeinclude".into());
         }
         let skip = repo.root().join(worktrees.unwrap_or(Path::new(".worktrees")));
-        let included = include::pack(&base, &rules, &skip).await?;
+        let included = Included::select(&base, &rules, &skip).await?;
         let missing_identity = if linked { config.missing_identity() } else { Vec::new() };
-        Ok(Code { base, parcel, included, packing, missing_identity, spec: spec.clone() })
+        Ok(Code { base, key, parcel, included, packing, missing_identity, spec: spec.clone() })
     }
 
     fn slot(&self, key: String) -> Slot {
@@ -154,8 +156,9 @@ impl CodeIn {
 #[derive(Debug)]
 pub struct Code {
     base: Base,
+    key: String,
     parcel: Arc<Parcel>,
-    included: Option<Payload>,
+    included: Option<Included>,
     packing: Packing,
     missing_identity: Vec<(&'static str, String)>,
     spec: Spec,
@@ -182,6 +185,35 @@ impl Code {
     /// Makes the workspace's folders and checks the code out there. A tree that is in use already
     /// is moved to this source, and keeps its ignored files. Files that came with an image stay, as by-products.
     pub async fn install(&self, launcher: &Launcher) -> Result<()> {
+        let has_extras = self.unpack(launcher).await?;
+        self.add_included_files(launcher).await?;
+        if has_extras {
+            crate::fetch_diff(launcher, &DiffOptions::default().without_patch().set_aside()).await?;
+        }
+        Ok(())
+    }
+
+    /// For a worktree whose files are sure to be the same each time, a text that stands for them.
+    pub fn reuse_key(&self) -> Option<&str> {
+        (self.packing.linked && self.parcel.is_plain).then_some(&self.key)
+    }
+
+    /// The first half of [`install`](Self::install), for a worktree.
+    pub async fn check_out(&self, launcher: &Launcher) -> Result<()> {
+        self.unpack(launcher).await.map(drop)
+    }
+
+    /// The second half.
+    pub async fn add_included_files(&self, launcher: &Launcher) -> Result<()> {
+        match &self.included {
+            Some(included) if self.packing.linked => included.copy(launcher.layout()).await,
+            Some(included) => included.send(launcher).await,
+            None => Ok(()),
+        }
+    }
+
+    /// Returns whether the tree has files that came with an image.
+    async fn unpack(&self, launcher: &Launcher) -> Result<bool> {
         self.spec.report(Progress::Step("checking the code out".into()));
         let script = git_script(include_str!("sh/code_in.sh"))
             .flag("sf_linked", self.packing.linked)
@@ -192,13 +224,6 @@ impl Code {
             let warning = "Git LFS files arrive as pointers, since git is set to use `git-lfs` and it is not on PATH";
             self.spec.report(Progress::Warning(warning.into()));
         }
-        if let Some(included) = &self.included {
-            let script = Script::new(include_str!("sh/include.sh")).flag("sf_linked", self.packing.linked);
-            launcher.set_up(&script.input(included.clone()).repeatable()).await?;
-        }
-        if remarks.contains("extras") {
-            crate::fetch_diff(launcher, &DiffOptions::default().without_patch().set_aside()).await?;
-        }
-        Ok(())
+        Ok(remarks.contains("extras"))
     }
 }

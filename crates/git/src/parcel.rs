@@ -59,6 +59,8 @@ pub(crate) struct Packing {
 pub(crate) struct Parcel {
     pub(crate) archive: Payload,
     pub(crate) warnings: Vec<String>,
+    /// Whether the commit and the settings alone decide the files: there is no filter and no submodule.
+    pub(crate) is_plain: bool,
 }
 
 /// One repository in a parcel.
@@ -73,6 +75,7 @@ struct Member {
 struct Packer {
     entries: Vec<(String, Content)>,
     warnings: Vec<String>,
+    has_extras: bool,
 }
 
 impl Parcel {
@@ -85,7 +88,7 @@ impl Parcel {
             packer.add(number, &member, Packing { linked: packing.linked && number == 0, ..packing }).await?;
             members.extend(packer.submodules(&member).await?);
         }
-        Ok(Self { archive: archive(packer.entries).await?, warnings: packer.warnings })
+        Ok(Self { archive: archive(packer.entries).await?, warnings: packer.warnings, is_plain: !packer.has_extras })
     }
 }
 
@@ -95,6 +98,7 @@ impl Packer {
         let config = Config::read(repo).await?;
         let travelling = config.travelling_files(repo);
         let filters = filters_in_use(repo, commit, &travelling).await?;
+        self.has_extras |= filters.iter().any(|name| config.has_filter(name));
         let mut files = vec![
             ("commit".to_owned(), Content::Bytes(format!("{commit}\n").into())),
             ("path".to_owned(), Content::Bytes([path.as_os_str().as_encoded_bytes(), b"\n"].concat())),
@@ -165,6 +169,7 @@ impl Packer {
                 repo.git("--literal-pathspecs ls-tree -z").arg(commit.as_str()).arg("--").arg(&path).run().await?;
             let link = entry.strip_prefix(b"160000 commit ").and_then(|rest| split_once(rest, b'\t'));
             let Some((linked_commit, _)) = link else { continue };
+            self.has_extras = true;
             let commit = parse_object(linked_commit)?;
             let checkout = repo.work_tree().map(|root| root.join(&path)).filter(|folder| folder.join(".git").exists());
             let path = member.path.join(path);

@@ -96,6 +96,29 @@ impl Repo {
         Err(Error::new(ErrorKind::NotFound, message))
     }
 
+    /// A digest of those files of `commit` that `globs` match, or of all if there are no globs.
+    pub async fn digest_files(&self, commit: &ObjectId, globs: &[String]) -> Result<String> {
+        let empty = self.git("hash-object -t tree --stdin").object().await?;
+        let list = self.git("diff-tree -r -z --no-renames").args([empty.as_str(), commit.as_str(), "--"]);
+        let files = list.args(globs.iter().map(|glob| format!(":(glob){glob}"))).run().await?;
+        match files.is_empty() && !globs.is_empty() {
+            true => Err(Error::new(ErrorKind::NotFound, format!("no file matches {globs:?}"))),
+            false => Ok(sandfan_core::digest(files, 16)),
+        }
+    }
+
+    /// Whether any of `words` is in the files of `commit` at `paths`. Those that lead to no file are skipped.
+    pub async fn mentions(&self, commit: &ObjectId, paths: &[&str], words: &[&str]) -> Result<bool> {
+        let paths = paths.iter().map(|path| path.trim_start_matches("./"));
+        let paths = Vec::from_iter(paths.filter(|path| path.split('/').all(|part| !["", ".", ".."].contains(&part))));
+        if paths.is_empty() || words.is_empty() {
+            return Ok(false);
+        }
+        let grep = self.git("--literal-pathspecs grep -q -w -F --no-recurse-submodules");
+        let grep = grep.args(words.iter().flat_map(|word| ["-e", word])).args([commit.as_str(), "--"]);
+        Ok(grep.args(paths).optional().await?.is_some())
+    }
+
     /// Whether the checkout has staged, unstaged or untracked changes.
     pub async fn is_dirty(&self) -> Result<bool> {
         if self.work_tree.is_none() {

@@ -14,7 +14,7 @@ use sandfan_process::Layout;
 use tokio::sync::Semaphore;
 
 use crate::Repo;
-use crate::command::blocking;
+use crate::command::{Git, blocking};
 use crate::listing::path_of;
 
 const LOCK: &str = "sandfan/worktrees.lock";
@@ -69,6 +69,12 @@ impl Repo {
                 .context(|| "cannot link to the worktree's git directory")
         });
         register.await.map_err(|error| Error::other("cannot register a worktree").with_source(error))?
+    }
+
+    /// Makes a worktree's index note the present times of its files. Fails if any differs from the index.
+    pub async fn refresh_worktree(&self, layout: &Layout) -> Result<()> {
+        let refresh = Git::new(layout.work(), "update-index --refresh").env("GIT_WORK_TREE", layout.work());
+        refresh.env("GIT_DIR", layout.state().join("git")).run().await.map(drop)
     }
 
     /// Makes the repository whose [`common_dir`](Self::common_dir) is given forget the worktree at

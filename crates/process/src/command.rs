@@ -39,7 +39,7 @@ impl Launcher {
         let token = new_token();
         let stdin = command.get_stdin().clone();
         let (redirect, linger) = match stdin {
-            Stdin::Empty => ("exec </dev/null", self.shell.linger_until_read()),
+            Stdin::Empty => ("exec </dev/null", self.shell.linger_until_read(reader)),
             // The command has used up stdin, so its end cannot say that the output has been read.
             _ if self.shell.transport.quirks().cuts_output => (":", "sf_linger() { exec sleep 86400; }"),
             _ => (":", "sf_linger() { :; }"),
@@ -53,7 +53,10 @@ impl Launcher {
             exec "$0" -c "$sf_boot""#;
         let lines = [self.markers(&token).then(restart).line(), script.line()].concat();
 
-        let Channel { mut input, output, .. } = self.shell.transport.open_for(reader).await?;
+        let Channel { mut input, output, .. } = match stdin {
+            Stdin::Empty => self.shell.open(reader).await?,
+            _ => self.shell.transport.open_for(reader).await?,
+        };
         let running = Running::new(self.clone(), token.clone(), None);
         let mut call = Call::new(output, &token, false);
         let greeting = {

@@ -69,7 +69,7 @@ impl SpooledJob {
             let token = new_token();
             let script = self.wrapper(command, &token);
             let lines = [self.launcher.markers(&token).then(detach).line(), script.line()].concat();
-            drain(converse(shell.transport.open_for(Reader::Eager).await?, lines, script.input, &token, true), 0).await
+            drain(converse(shell.open(Reader::Eager).await?, lines, script.input, &token, true), 0).await
         };
         shell.retrying(&self.located(), attempt).await.map(drop)
     }

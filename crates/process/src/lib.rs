@@ -18,6 +18,7 @@ mod job;
 mod launcher;
 mod local;
 mod locks;
+mod resident;
 mod running;
 mod script;
 mod shell;

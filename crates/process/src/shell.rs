@@ -10,6 +10,7 @@ use sandfan_core::{Chunk, Error, Payload, PayloadWriter, Result};
 use tokio::io::AsyncWriteExt;
 
 use crate::call::{Call, failure, keep_end, new_token, wrap};
+use crate::resident::Residents;
 use crate::{Channel, Reader, Script, Transport};
 
 /// The most that [`Shell::run`] accepts on stdout.
@@ -39,12 +40,13 @@ pub(crate) fn may_pass(error: &Error) -> bool {
 #[derive(Clone)]
 pub struct Shell {
     pub(crate) transport: Arc<dyn Transport>,
+    residents: Arc<Residents>,
 }
 
 impl Shell {
     /// Makes a shell on `transport`.
     pub fn new(transport: impl Transport) -> Self {
-        Self { transport: Arc::new(transport) }
+        Self { transport: Arc::new(transport), residents: Arc::default() }
     }
 
     /// Runs `script` and returns its stdout. A non-zero exit is an error that quotes its stderr.
@@ -76,19 +78,34 @@ impl Shell {
 
     pub(crate) async fn start_for(&self, reader: Reader, script: &Script) -> Result<Call> {
         let token = new_token();
-        let hooks = Script::new("sf_before() { :; }; sf_after() { :; }").then(self.linger_until_read());
+        let hooks = Script::new("sf_before() { :; }; sf_after() { :; }").then(self.linger_until_read(reader));
         let stored = if script.input.len() > LARGE_INPUT { self.transport.store(&script.input).await? } else { None };
         let (first, input) = match stored {
             Some(path) => (Script::new(READ_STORED).var("sf_stored", path), Payload::default()),
             None => (Script::default(), script.input.clone()),
         };
         let line = wrap(&token, false, &hooks, &first.join(script)).line();
-        Ok(converse(self.transport.open_for(reader).await?, line, input, &token, false))
+        Ok(converse(self.open(reader).await?, line, input, &token, false))
     }
 
-    /// Defines `sf_linger` for a shell whose stdin stays open until its output has been read.
-    pub(crate) fn linger_until_read(&self) -> &'static str {
-        if self.transport.quirks().cuts_output { "sf_linger() { cat >/dev/null; }" } else { "sf_linger() { :; }" }
+    fn takes_turns(&self, reader: Reader) -> bool {
+        reader == Reader::Eager && self.transport.quirks().slow_to_open
+    }
+
+    /// Starts a shell that needs no end of input.
+    pub(crate) async fn open(&self, reader: Reader) -> Result<Channel> {
+        match self.takes_turns(reader) {
+            true => self.residents.open(&*self.transport).await,
+            false => self.transport.open_for(reader).await,
+        }
+    }
+
+    /// Defines `sf_linger` for a shell from [`open`](Self::open), whose stdin stays open until its output has been read.
+    pub(crate) fn linger_until_read(&self, reader: Reader) -> &'static str {
+        match self.transport.quirks().cuts_output && !self.takes_turns(reader) {
+            true => "sf_linger() { cat >/dev/null; }",
+            false => "sf_linger() { :; }",
+        }
     }
 }
 

@@ -66,6 +66,9 @@ pub struct Quirks {
     pub detached: bool,
     /// Output that is unread when the shell exits may be lost.
     pub cuts_output: bool,
+    /// Opening a channel takes much longer than starting a few processes, so short scripts take
+    /// turns on one that stays open.
+    pub slow_to_open: bool,
     /// The machine is a cgroup of its own, whose out-of-memory kills are the workspace's.
     pub own_cgroup: bool,
     /// The machine has a kernel of its own, whose out-of-memory kills are the workspace's.

@@ -142,7 +142,13 @@ impl Attempt {
             Some(worked) if self.task.verify.is_none() || !worked.succeeded() => worked,
             _ => {
                 // An agent on the host has its work there, whatever became of its remote workspace.
-                let is_there = !error.kind().is_gone() || sites.len() > 1;
+                let is_there = match (error.kind().is_gone(), &mut *sites) {
+                    (true, [host, _]) if progress.job.is_some() => {
+                        let saved = self.shared.workspaces.rescue(&host.pool.provider, &mut host.record).await;
+                        !matches!(saved, Ok(Some(_)))
+                    }
+                    (is_gone, _) => !is_gone,
+                };
                 sites[0].is_unsaved = progress.job.is_some() && is_there;
                 self.failure(error)
             }
@@ -234,6 +240,9 @@ impl Attempt {
             self.cancel.unless(self.provide_inputs(places.commands)).await?;
             self.write_helper(places.agent).await?;
         }
+        if progress.job.is_none() && self.take_up_snapshot(places.agent).await? {
+            return Ok(None);
+        }
         if let Some(line) = self.task.prepare.as_ref().filter(|_| !progress.is_prepared) {
             let prepared = self.command(places.commands, Phase::Prepare, self.for_commands(places, line)).await;
             if !prepared.succeeded() {
@@ -260,9 +269,7 @@ impl Attempt {
     /// Equips a command for the agent's workspace, which has our programs and the change under review.
     pub(crate) fn for_work(&self, places: Places<'_>, command: Command) -> Command {
         let workspace = places.agent;
-        let path = [reports::prefix(workspace).join("bin").as_os_str(), places.path].join(OsStr::new(":"));
-        let command =
-            self.equip(workspace, command).env("PATH", path).env("SANDFAN_PREFIX", reports::prefix(workspace));
+        let command = reports::with_tools(workspace, places.path, self.equip(workspace, command));
         let command = match &self.shared.against {
             Some(against) => command
                 .env("SANDFAN_AGAINST", against.as_str())

@@ -159,6 +159,14 @@ fn check_settings(task: &Task) -> Result<(), Fault> {
     } else if !task.matrix.is_empty() {
         return Err(invalid("matrix", format!("its matrix takes the plan past {} tasks", Plan::MAX_TASKS)));
     }
+    if let Some(glob) =
+        task.caching.files.iter().find(|glob| DiffOptions::default().artifacts([*glob]).validate().is_err())
+    {
+        return Err(invalid(
+            "prepare_files",
+            format!("{glob:?} is not a path inside the repository, as in \"**/package.json\""),
+        ));
+    }
     DiffOptions::default().artifacts(&task.artifacts).validate().map_err(|error| ("artifacts", error))?;
     let run = match &task.work {
         Work::Prompt { prompt, .. } if prompt.trim().is_empty() => {

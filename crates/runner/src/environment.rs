@@ -64,6 +64,12 @@ impl Environment {
         self.secrets.iter().fold(text.into(), |text, (name, value)| text.replace(&format!("\0{name}\0"), value))
     }
 
+    /// Those of the task's `env` that are neither secret nor from a matrix.
+    pub(crate) fn plain<'a>(&self, task: &'a Task) -> Vec<(&'a String, &'a String)> {
+        let is_secret = |name, value: &String| looks_secret(name) || self.masker.text(value) != *value;
+        task.env.iter().filter(|(name, value)| !is_secret(name, value) && !task.caching.axes.contains(name)).collect()
+    }
+
     /// The names of the variables that the task itself sets or passes on.
     pub(crate) fn own_names(&self) -> impl Iterator<Item = &str> {
         self.own.iter().map(|(name, _)| name.as_str())

@@ -15,11 +15,11 @@ use serde::Serialize;
 use crate::journal::Journal;
 use crate::recorder::Recorder;
 use crate::sweep::{Sweeper, abandoned, size};
-use crate::{Event, Runs, StoredPlan, StoredRun, WorkspaceRecord, Workspaces};
+use crate::{Event, Runs, SetUpSnapshot, StoredPlan, StoredRun, WorkspaceRecord, Workspaces};
 
 const AT_ONCE: usize = 8;
 
-type Reach = dyn Fn(&WorkspaceRecord) -> Result<AnyProvider> + Send + Sync;
+pub(crate) type Reach = dyn Fn(&WorkspaceRecord) -> Result<AnyProvider> + Send + Sync;
 
 /// Workspaces that are left alone unless they are asked for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,6 +31,8 @@ pub enum Spared {
     Manual,
     /// A program made it with no owner in its id, on this machine or any other.
     Library,
+    /// A [snapshot of set-up](SetUpSnapshot) that a run has used within a week.
+    Snapshots,
 }
 
 /// One pass over what a repository's runs have left. It never touches a live run, or a workspace that is not ours.
@@ -38,10 +40,10 @@ pub enum Spared {
 #[must_use]
 pub struct Gc {
     pub(crate) repo: Repo,
-    reach: Arc<Reach>,
-    providers: BTreeMap<String, AnyProvider>,
+    pub(crate) reach: Arc<Reach>,
+    pub(crate) providers: BTreeMap<String, AnyProvider>,
     pub(crate) is_dry_run: bool,
-    included: Vec<Spared>,
+    pub(crate) included: Vec<Spared>,
     only: Option<(String, Option<String>)>,
     pub(crate) logs_older_than: Option<Duration>,
     pub(crate) drops_merged: bool,
@@ -53,6 +55,8 @@ pub struct Gc {
 pub struct GcReport {
     /// Each workspace of ours that belongs to no live run.
     pub workspaces: Vec<Leftover>,
+    /// The snapshots of set-up that were removed.
+    pub snapshots: Vec<SetUpSnapshot>,
     /// The runs whose logs were dropped.
     pub runs: Vec<String>,
     /// The branches that were dropped.
@@ -177,6 +181,10 @@ impl Gc {
                 by_run.entry(record.run.clone()).or_default().push(record);
             }
         }
+        let way_out = "if it is damaged, delete it, and `sandfan gc` then saves its workspace";
+        report
+            .errors
+            .extend(workspaces.read_all().filter_map(Result::err).map(|error| format!("{error:#}; {way_out}")));
         let mut providers = HashMap::new();
         for record in by_run.values().flatten() {
             providers
@@ -194,6 +202,7 @@ impl Gc {
         }
         if self.only.is_none() {
             pass.clear_unrecorded(&mut report).await;
+            self.drop_snapshots(&mut report).await;
             self.tidy(&mut report).await?;
         }
         report.bytes += report.workspaces.iter().filter_map(|workspace| workspace.bytes).sum::<u64>();
@@ -234,10 +243,15 @@ impl Pass<'_> {
         known.retain(|(_, id)| {
             only_task.is_none_or(|task| state.task(task).is_some_and(|task| task.workspace.as_ref() == Some(id)))
         });
+        // Once the host's half of a task is cleared, the task counts as saved.
+        known.sort_by_key(|(record, id)| record.id == *id);
+        let is_given_up = |id: &WorkspaceId| {
+            self.gc.only.is_some() && state.tasks.iter().any(|task| task.progress.workspace.as_ref() == Some(id))
+        };
         let clear = async |(record, known): (WorkspaceRecord, WorkspaceId)| {
             let spared = match &record.run {
                 None => Some(Spared::Manual),
-                Some(_) => state.keeps(&known, keeps_all).then_some(Spared::Kept),
+                Some(_) => (state.keeps(&known, keeps_all) && !is_given_up(&known)).then_some(Spared::Kept),
             };
             let leftover = Leftover::new(&record.id, &record.provider, record.run.clone(), record.name.clone());
             let provider = self.providers[&(record.provider.clone(), record.provider_config.clone())].clone();
@@ -275,7 +289,7 @@ impl Pass<'_> {
             let reason = match kind {
                 Spared::Kept => "its run kept it",
                 Spared::Manual => "it was made by hand",
-                Spared::Library => "a program made it, and may be using it",
+                Spared::Library | Spared::Snapshots => "a program made it, and may be using it",
             };
             (leftover.status, leftover.reason) = (Fate::Spared, Some(reason.into()));
         } else if self.gc.is_dry_run {

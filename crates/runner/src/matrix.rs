@@ -53,6 +53,7 @@ fn members(task: &Task) -> Vec<Task> {
         if let Work::Prompt { prompt, .. } = &mut member.work {
             *prompt = fill(prompt, &chosen);
         }
+        member.caching.axes.extend(chosen.iter().map(|(name, _)| name.clone()));
         member.env.extend(chosen);
         member
     };

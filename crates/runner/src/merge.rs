@@ -209,6 +209,22 @@ struct Merger<'a> {
 }
 
 impl Runner {
+    /// Whether a later run has taken the name of a branch of `own`, after it was deleted.
+    pub(crate) async fn is_anothers(
+        &self,
+        own: &RunState,
+        branch: &str,
+        tip: &ObjectId,
+        saved: &ObjectId,
+    ) -> Result<bool> {
+        if self.repo.is_ancestor(saved, tip).await.unwrap_or(false) {
+            return Ok(false);
+        }
+        let mut later = crate::Runs::new(&self.repo).list()?.into_iter().take_while(|run| run.id() > own.run.as_str());
+        let has_it = |state: RunState| state.tasks.iter().any(|task| task.branch.as_deref() == Some(branch));
+        Ok(later.any(|run| run.state().is_ok_and(has_it)))
+    }
+
     /// Merges the branches of `run`. `plan` is [the run's](StoredRun::plan). The integration branch moves
     /// only to a commit that has passed, so this is safe to interrupt and to repeat.
     pub async fn merge(&self, run: &StoredRun, plan: StoredPlan, merge: &Merge) -> Result<MergeReport> {
@@ -233,6 +249,14 @@ impl Runner {
         let mut merger =
             Merger { runner, merge, state: &state, integration: Integration::at(repo, base, start).await? };
         merger.get_ready(&chosen).await?;
+        // What `HEAD` has gained since an earlier merge may not go with the branches that are in.
+        if let Some((earlier, (task, known))) = tip.as_ref().zip(chosen.first())
+            && ![earlier, &head].contains(&&merger.integration.tip)
+            && !merger.verify(task, known, &merger.integration.tip, &mut MergedTask::default()).await?
+        {
+            (merge.progress)("HEAD", "left out, since its new commits fail with what is merged");
+            merger.integration = Integration::at(repo, base, earlier.clone()).await?;
+        }
 
         let (mut tasks, mut blockers) = (Vec::new(), HashMap::<&str, &str>::new());
         let mut advance = async |to: &ObjectId| {
@@ -277,22 +301,9 @@ impl Merger<'_> {
         let Some((branch, saved)) = known.branch.as_ref().zip(known.commit.as_ref()) else { return Ok(None) };
         let repo = &self.runner.repo;
         Ok(match repo.branch_tip(branch).await? {
-            // After the branch was deleted, a later run may have taken its name.
-            Some(tip) if !self.is_anothers(branch, &tip, saved).await? => Some(tip),
+            Some(tip) if !self.runner.is_anothers(self.state, branch, &tip, saved).await? => Some(tip),
             _ => repo.resolve(saved.as_str()).await.ok(),
         })
-    }
-
-    async fn is_anothers(&self, branch: &str, tip: &ObjectId, saved: &ObjectId) -> Result<bool> {
-        if self.runner.repo.is_ancestor(saved, tip).await.unwrap_or(false) {
-            return Ok(false);
-        }
-        let mut later = crate::Runs::new(&self.runner.repo)
-            .list()?
-            .into_iter()
-            .take_while(|run| run.id() > self.state.run.as_str());
-        let has_it = |state: RunState| state.tasks.iter().any(|task| task.branch.as_deref() == Some(branch));
-        Ok(later.any(|run| run.state().is_ok_and(has_it)))
     }
 
     async fn take_in(&mut self, task: &Task, known: &TaskState, result: &mut MergedTask) -> Result<()> {

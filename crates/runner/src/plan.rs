@@ -99,6 +99,15 @@ impl Default for Resilience {
     }
 }
 
+/// Whether set-up may come from a snapshot, and what decides if one still fits.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Caching {
+    pub(crate) is_off: bool,
+    pub(crate) files: Vec<String>,
+    /// The variables that came from a matrix.
+    pub(crate) axes: Vec<String>,
+}
+
 /// One piece of work, done in a workspace of its own.
 #[derive(Clone)]
 #[must_use]
@@ -126,6 +135,7 @@ pub struct Task {
     /// Its place among the tasks as they were given, before any matrix was expanded.
     pub(crate) origin: usize,
     pub(crate) resilience: Resilience,
+    pub(crate) caching: Caching,
 }
 
 impl Task {
@@ -155,6 +165,7 @@ impl Task {
             idle_timeout: None,
             limits: Limits::default(),
             install: true,
+            caching: Caching::default(),
             env,
             pass_env,
             resources,
@@ -223,6 +234,20 @@ impl Task {
     /// Runs a shell line first. What it changes stays off the branch, unless the task changes it again.
     pub fn prepare(mut self, line: impl Into<String>) -> Self {
         self.prepare = Some(line.into());
+        self
+    }
+
+    /// Sets whether it may start from a snapshot in which `prepare` has run and its agent is installed,
+    /// as by default. That run of `prepare` gets no secret, matrix value, `SANDFAN_TASK` or `SANDFAN_RUN`.
+    pub fn cache(mut self, on: bool) -> Self {
+        self.caching.is_off = !on;
+        self
+    }
+
+    /// Says that `prepare` depends only on the files that these globs match, so that its snapshot
+    /// outlasts changes to others. By default it depends on all.
+    pub fn prepare_file(mut self, glob: impl Into<String>) -> Self {
+        self.caching.files.push(glob.into());
         self
     }
 

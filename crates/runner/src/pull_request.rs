@@ -133,6 +133,11 @@ impl Runner {
                 (_, Some(secrets)) => Err((PullRequestStatus::Rejected, secrets)),
                 (Some(branch), None) => {
                     let open = async {
+                        if let Some((tip, saved)) = self.repo.branch_tip(branch).await?.zip(known.commit.as_ref())
+                            && self.is_anothers(&state, branch, &tip, saved).await?
+                        {
+                            return Err(Error::other(format!("its branch was deleted, and {branch} is a later run's")));
+                        }
                         self.repo.push(&remote, branch).await?;
                         runner.open(task, known, branch, base, wanted.draft).await
                     };

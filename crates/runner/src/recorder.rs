@@ -76,6 +76,10 @@ impl Recorder {
         self.record(Event::Notice { task: Some(task.into()), text: text.into() });
     }
 
+    pub(crate) fn progress(&self, task: &str, text: String) {
+        self.mention(text.len(), Event::Progress { task: task.into(), text });
+    }
+
     /// Tells only the listener of an event with this much text, unless it is too far behind.
     /// Returns whether it was told.
     pub(crate) fn mention(&self, bytes: usize, event: Event) -> bool {

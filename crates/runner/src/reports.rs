@@ -4,7 +4,7 @@
 //! command waits for the next one. A stream would take a connection of its own on some backends,
 //! and a job would keep a workspace busy after its runner has gone.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 use std::pin::pin;
@@ -33,11 +33,19 @@ const PAUSE: (Duration, Duration) = (Duration::from_millis(50), Duration::from_s
 const TRIES: u32 = 8;
 /// How long the last reports are waited for.
 const PATIENCE: Duration = Duration::from_secs(30);
+/// Work that ends sooner than this has its reports fetched by one command, and none waits beside it.
+const QUIET: Duration = Duration::from_secs(1);
 const END: &str = r#"cd "$0" && : >end && for bell in bell.*; do [ ! -p "$bell" ] || echo 1<>"$bell"; done"#;
 
 /// Where our own programs go, and an agent that we install.
 pub(crate) fn prefix(workspace: &AnyWorkspace) -> PathBuf {
     workspace.files().scratch().join("tools")
+}
+
+/// Puts the programs under the [`prefix`] ahead of `path`.
+pub(crate) fn with_tools(workspace: &AnyWorkspace, path: &OsStr, command: Command) -> Command {
+    let path = [prefix(workspace).join("bin").as_os_str(), path].join(OsStr::new(":"));
+    command.env("PATH", path).env("SANDFAN_PREFIX", prefix(workspace))
 }
 
 /// Installs `sandfan-report`, and returns the workspace's own `PATH`.
@@ -68,17 +76,24 @@ impl Attempt {
     /// Records the reports that are made in `workspace` until `work` has ended.
     pub(crate) async fn with_reports(&self, workspace: &AnyWorkspace, work: impl Future<Output = Outcome>) -> Outcome {
         let folder = prefix(workspace).join("reports");
-        let (listening, mut work) = (self.listen(workspace, folder.clone()).shared(), pin!(work));
-        let result = tokio::select! {
-            result = &mut work => result,
-            _ = listening.clone() => work.await,
+        let mut work = pin!(work);
+        let early = tokio::time::timeout(QUIET, &mut work).await.ok();
+        let (is_quick, listening) = (early.is_some(), self.listen(workspace, folder.clone(), early.is_some()).shared());
+        let result = match early {
+            Some(result) => result,
+            None => tokio::select! {
+                result = &mut work => result,
+                _ = listening.clone() => work.await,
+            },
         };
         // The work may be going on, and a later runner reads the rest.
         if result.is_cut_off() {
             return result;
         }
-        let end = Command::shell(END).arg(folder);
-        let drain = async { tokio::try_join!(listening, persist(workspace, &end, TRIES)) };
+        let end = async {
+            if is_quick { Ok(()) } else { persist(workspace, &Command::shell(END).arg(folder), TRIES).await.map(drop) }
+        };
+        let drain = async { tokio::try_join!(listening, end) };
         let drained = async { tokio::time::timeout(PATIENCE, drain).await.unwrap_or(Err(Error::other("no answer"))) };
         match self.shared.hurry.unless(drained).await {
             Err(error) if !error.kind().is_gone() && !self.shared.hurry.is_cancelled() => {
@@ -89,10 +104,11 @@ impl Attempt {
         result
     }
 
-    async fn listen(&self, workspace: &AnyWorkspace, folder: PathBuf) -> Result<()> {
+    async fn listen(&self, workspace: &AnyWorkspace, folder: PathBuf, has_ended: bool) -> Result<()> {
         let (mut next, mut kept, mut known) = (1_u64, 0, self.earlier.progress.reports);
         loop {
             let wait = Command::shell(include_str!("sh/await_reports.sh")).arg(&folder).arg(next.to_string());
+            let wait = wait.args(has_ended.then_some("end"));
             let output = persist(workspace, &wait.timeout(WAIT), u32::MAX).await?;
             for line in output.stdout_text().split_inclusive('\n').filter_map(|line| line.strip_suffix('\n')) {
                 if line == "end" {

@@ -1,6 +1,6 @@
 //! Takes over a run that has no runner: to finish it, to run its failures again, or for a follow-up.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use sandfan_core::{Context, Error, ErrorKind, Result};
 
@@ -10,7 +10,7 @@ use crate::recorder::Recorder;
 use crate::schedule::{Board, Shared};
 use crate::start::Routed;
 use crate::sweep::Sweeper;
-use crate::{Event, Plan, Run, RunState, Runner, StoredPlan, StoredRun, TaskState, TaskStatus, Workspaces};
+use crate::{Event, Outcome, Plan, Run, RunState, Runner, StoredPlan, StoredRun, TaskState, TaskStatus, Workspaces};
 
 enum Purpose<'a> {
     Finish,
@@ -56,16 +56,17 @@ impl Runner {
         let before = run.state()?;
         let runner = Self { fail_fast: stored.fail_fast && !before.ended, ..self.for_plan(&stored) };
         let plan = stored.clone().into_plan();
-        let due = runner.due(&plan, &before, &purpose)?;
+        let due = runner.due(&plan, &before, &purpose);
         let routed = runner.routes(&plan, &before, &due)?;
-        let (down, parallel) = (runner.check_access(&routed).await?, runner.parallel_for(&routed));
+        runner.check_credentials(&routed)?;
+        let (down, parallel) = (runner.check_providers_again(&routed, &before).await?, runner.parallel_for(&routed));
 
         let Some(journal) = Journal::reopen(&run.folder).await.context(|| "cannot open the run's journal")? else {
             return Ok(None);
         };
         let state = run.state()?;
         let base = state.base.clone().ok_or_else(|| Error::new(ErrorKind::Corrupt, "the run has no base"))?;
-        let due = runner.due(&plan, &state, &purpose)?;
+        let due = runner.due(&plan, &state, &purpose);
         if stored.base_is_loose && !due.is_empty() {
             runner.repo.pin(&run.base_pin(), &base).await?;
         }
@@ -74,13 +75,15 @@ impl Runner {
         let due = Vec::from_iter(plan.tasks.iter().zip(&state.tasks).filter(|(task, _)| due.contains(&task.id)));
         shared.recorder.record(Event::RunResumed { tasks: due.iter().map(|(task, _)| task.id.clone()).collect() });
         for (task, known) in due {
+            let may_run_on =
+                known.has_unsaved_work() && Outcome { error_kind: known.error_kind, ..Outcome::default() }.is_cut_off();
             match purpose {
-                Purpose::FollowUp { task, .. } if task == known.id && known.status.has_ended() => {}
-                _ => shared.revive(known, task.provider.as_ref().unwrap_or(&known.provider)).await?,
+                Purpose::FollowUp { task, .. } if task == known.id && known.status.has_ended() && !may_run_on => {}
+                _ => shared.revive(known, task.provider.as_ref().unwrap_or(&known.provider)).await,
             }
         }
 
-        let (sweeper, board) = (Sweeper::of_run(&shared, &plan)?, Board::new(shared.clone(), plan, parallel));
+        let (sweeper, board) = (Sweeper::of_run(&shared, &plan), Board::new(shared.clone(), plan, parallel));
         if let Purpose::FollowUp { task, message } = purpose {
             board.handle(Request::Send { task: task.into(), message: message.into() });
         }
@@ -88,8 +91,25 @@ impl Runner {
         Ok(Some(Run::new(shared, events, tokio::spawn(board.run(sweeper)))))
     }
 
+    /// Work that waits on one provider may expire, so another that cannot be used does not hold it up.
+    async fn check_providers_again(&self, routed: &[Routed<'_>], state: &RunState) -> Result<HashMap<String, Error>> {
+        let error = match self.check_providers(routed).await {
+            Ok(down) => return Ok(down),
+            Err(error) => error,
+        };
+        let pools = routed.iter().filter_map(|route| Some((&route.1.first()?.name, route)));
+        let is_only_one = BTreeMap::from_iter(pools.clone()).len() == 1;
+        let has_work = |task: &crate::Task| state.task(&task.id).is_some_and(TaskState::has_unsaved_work);
+        for route in BTreeMap::from_iter(pools.filter(|(_, (task, _))| has_work(task) && !is_only_one)).into_values() {
+            if self.check_providers(std::slice::from_ref(route)).await.is_ok() {
+                return Ok(HashMap::new());
+            }
+        }
+        Err(error)
+    }
+
     /// The ids of the tasks that are to be seen through.
-    fn due(&self, plan: &Plan, state: &RunState, purpose: &Purpose<'_>) -> Result<HashSet<String>> {
+    fn due(&self, plan: &Plan, state: &RunState, purpose: &Purpose<'_>) -> HashSet<String> {
         let (workspaces, mut due, mut revived) = (Workspaces::new(self.repo.clone()), HashSet::new(), HashSet::new());
         for (task, known) in plan.in_order(state) {
             let is_revived = known.status.has_ended()
@@ -98,7 +118,7 @@ impl Runner {
                     Purpose::Finish if known.status == TaskStatus::Skipped => {
                         task.after.iter().any(|id| revived.contains(id))
                     }
-                    Purpose::Finish => workspaces.of_attempt(known)?.is_some(),
+                    Purpose::Finish => !matches!(workspaces.of_attempt(known), Ok(None)),
                     Purpose::FollowUp { task, .. } => *task == known.id,
                 };
             revived.extend(is_revived.then_some(&task.id));
@@ -106,7 +126,7 @@ impl Runner {
                 due.insert(task.id.clone());
             }
         }
-        Ok(due)
+        due
     }
 
     fn routes<'a>(&'a self, plan: &'a Plan, state: &RunState, due: &HashSet<String>) -> Result<Vec<Routed<'a>>> {
@@ -130,9 +150,9 @@ impl Runner {
 
 impl Shared {
     /// Says what becomes of a task that is due. `first` is the provider that it starts over on.
-    async fn revive(&self, known: &TaskState, first: &str) -> Result<()> {
+    async fn revive(&self, known: &TaskState, first: &str) {
         let (task, continues) = (known.id.clone(), known.is_follow_up);
-        if self.workspaces.of_attempt(known)?.is_some() {
+        if !matches!(self.workspaces.of_attempt(known), Ok(None)) {
             self.recorder.record(Event::TaskResumed { task });
         } else if known.status.has_ended() && known.status != TaskStatus::Succeeded {
             if !continues {
@@ -140,6 +160,5 @@ impl Shared {
             }
             self.recorder.record(Event::TaskRestarted { task, provider: first.into(), continues });
         }
-        Ok(())
     }
 }

@@ -123,7 +123,7 @@ impl Workspaces {
         };
         let commit = match earlier {
             Some(tip) if self.repo.changes(&tip, &fetched.commit).await?.is_empty() => tip,
-            Some(tip) if self.advance(record, &tip, &fetched.commit).await? => fetched.commit.clone(),
+            Some(tip) if self.advance(record, &tip, fetched).await? => fetched.commit.clone(),
             _ => {
                 let wanted = record.wanted_branch();
                 // On a full disk the branch may still fit.
@@ -159,8 +159,10 @@ impl Workspaces {
     }
 
     /// Moves the branch of a follow-up, if it is still where the follow-up started from.
-    async fn advance(&self, record: &WorkspaceRecord, tip: &ObjectId, to: &ObjectId) -> Result<bool> {
-        Ok(*tip == record.base && self.repo.advance_branch(&record.branch_name(), tip, to).await?)
+    async fn advance(&self, record: &mut WorkspaceRecord, tip: &ObjectId, to: &Fetched) -> Result<bool> {
+        record.claim = Some((record.branch_name(), to.clone()));
+        self.write(record).ok();
+        Ok(*tip == record.base && self.repo.advance_branch(&record.branch_name(), tip, &to.commit).await?)
     }
 }
 

@@ -16,6 +16,7 @@ use crate::budget::Budget;
 use crate::desk::Desk;
 use crate::environment::Environment;
 use crate::inbox::{self, Request};
+use crate::preparation::Preparations;
 use crate::recorder::Recorder;
 use crate::retry::{self, Next};
 use crate::{Event, Outcome, Plan, Runner, StoredRun, Task, TaskStatus, Workspaces};
@@ -36,6 +37,7 @@ pub(crate) struct Shared {
     pub(crate) down: HashMap<String, Error>,
     /// Each program whose credentials have been refused, and in which task.
     pub(crate) refused: Mutex<HashMap<String, String>>,
+    pub(crate) preparations: Preparations,
     pub(crate) stored: StoredRun,
     pub(crate) recorder: Recorder,
     pub(crate) cancel: Cancel,

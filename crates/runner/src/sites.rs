@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use sandfan_core::{AnyWorkspace, Error, ErrorKind, ObjectId, Progress, Provider, Resources, Result, Spec};
+use sandfan_core::{AnyWorkspace, Capability, Error, ErrorKind, ObjectId, Progress, Provider, Resources, Result, Spec};
 
 use crate::attempt::Attempt;
 use crate::event::now;
@@ -146,8 +146,14 @@ impl Attempt {
         if self.earlier.progress.job.is_some() {
             return self.reopen(site).await;
         }
+        let snapshot = self.snapshot_for(site).await?;
         let (Site { pool, record, .. }, spec, started) = (site, self.spec(site), now());
-        let workspace = self.shared.workspaces.create(&pool.provider, record, &spec).await?;
+        let create = async |spec| self.shared.workspaces.create(&pool.provider, record, &spec).await;
+        let workspace = match create(snapshot.iter().fold(spec.clone(), Spec::snapshot)).await {
+            // Another process has removed the snapshot.
+            Err(error) if snapshot.is_some() && error.kind() == ErrorKind::NotFound => create(spec.clone()).await?,
+            created => created?,
+        };
         if let Some(lifetime) = pool.provider.expiry(&spec) {
             let by = started.saturating_add(lifetime.as_millis().try_into().unwrap_or(i64::MAX));
             self.shared.recorder.record(Event::Expires { task: self.task.id.clone(), by });
@@ -163,27 +169,36 @@ impl Attempt {
             resources.gpu = None;
             spec = spec.resources(resources);
         }
-        site.pool.provider.reopen(&spec).await.map_err(|error| match error.kind() {
-            ErrorKind::NotFound => {
-                Error::new(ErrorKind::WorkspaceLost, format!("`{}` no longer has its workspace", site.pool.name))
-            }
-            _ => error,
-        })
+        let Pool { name, provider, .. } = &site.pool;
+        match provider.reopen(&spec).await {
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            opened => return opened,
+        }
+        // Where workspaces expire, a listing may lag behind.
+        let is_persistent = provider.capabilities().has(Capability::Persistent);
+        match is_persistent && provider.list().await?.iter().any(|info| info.id == site.record.id) {
+            true => Err(Error::other("its workspace is there but does not open: its state folder is damaged")),
+            false => Err(Error::new(ErrorKind::WorkspaceLost, format!("`{name}` no longer has its workspace"))),
+        }
     }
 
     pub(crate) fn spec(&self, Site { record, .. }: &Site) -> Spec {
-        let (shared, task) = (self.shared.clone(), self.task.id.clone());
         let resources = if record.pairing.is_some() { Resources::default() } else { self.task.resources.clone() };
-        let mut spec = shared.workspaces.spec(record).resources(resources).cancel_with(self.cancel.clone());
+        let spec = self.watched(self.shared.workspaces.spec(record).resources(resources));
         // One that is kept, or that serves an agent on the host, is needed although no job runs there.
-        if !shared.runner.keep && self.task.agent_on != AgentOn::Host {
-            spec = spec.collect_within(self.task.resilience.collect_within);
+        match !self.shared.runner.keep && self.task.agent_on != AgentOn::Host {
+            true => spec.collect_within(self.task.resilience.collect_within),
+            false => spec,
         }
-        self.task.lifetime().into_iter().fold(spec, Spec::lifetime).on_progress(move |news| match news {
+    }
+
+    /// Gives a create the task's lifetime and cancellation, and reports its progress as the task's.
+    pub(crate) fn watched(&self, spec: Spec) -> Spec {
+        let (shared, task) = (self.shared.clone(), self.task.id.clone());
+        let spec = self.task.lifetime().into_iter().fold(spec.cancel_with(self.cancel.clone()), Spec::lifetime);
+        spec.on_progress(move |news| match news {
             Progress::Warning(text) => shared.recorder.notice(&task, text),
-            Progress::Step(text) => {
-                _ = shared.recorder.mention(text.len(), Event::Progress { task: task.clone(), text })
-            }
+            Progress::Step(text) => shared.recorder.progress(&task, text),
             _ => {}
         })
     }

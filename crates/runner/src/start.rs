@@ -8,6 +8,7 @@ use sandfan_core::{Cancel, Context, Error, ErrorKind, ObjectId, Provider, Result
 
 use crate::budget::Budget;
 use crate::environment::Environment;
+use crate::preparation::Preparations;
 use crate::recorder::Recorder;
 use crate::runner::Pool;
 use crate::schedule::{Board, Shared};
@@ -29,7 +30,8 @@ impl Runner {
         let (base, leaves_changes_out) = self.resolve_base().await?;
         let stored_plan = StoredPlan::new(self, &plan, self.resolve_against(&plan, &base).await?);
         let routed = Vec::from_iter(plan.tasks.iter().map(|task| (task, self.route(task).unwrap_or_default().pools)));
-        let (down, parallel) = (self.check_access(&routed).await?, self.parallel_for(&routed));
+        self.check_credentials(&routed)?;
+        let (down, parallel) = (self.check_providers(&routed).await?, self.parallel_for(&routed));
 
         let cannot_write = || format!("cannot write to {}", self.repo.state_dir().display());
         let stored = Runs::new(&self.repo).create(self.is_errand).context(cannot_write)?;
@@ -70,6 +72,7 @@ impl Runner {
             budget: plan.max_cost.map(|total| Budget::new(total, spent, parallel).into()),
             down,
             refused: Default::default(),
+            preparations: Preparations::new(self, &plan.clone().into_plan()),
             stored,
             recorder,
             cancel: Cancel::new(),
@@ -82,9 +85,8 @@ impl Runner {
         self.parallel.unwrap_or(limits.fold(DEFAULT_PARALLEL, usize::max))
     }
 
-    /// Whether each agent that will have no login has a credential, and each task has a provider
-    /// that answers. Returns those that do not.
-    pub(crate) async fn check_access(&self, routed: &[Routed<'_>]) -> Result<HashMap<String, Error>> {
+    /// Whether each agent that will have no login has a credential.
+    pub(crate) fn check_credentials(&self, routed: &[Routed<'_>]) -> Result<()> {
         for (task, pool) in routed.iter().flat_map(|(task, pools)| pools.iter().map(move |pool| (task, pool))) {
             let pool = self.agents_pool(task, pool).filter(|pool| pool.isolates() && !pool.provider.has_secrets());
             let Some((agent, pool)) = self.agent_of(task).zip(pool) else { continue };
@@ -96,6 +98,11 @@ impl Runner {
                 Error::new(error.kind(), format!("task `{}`: {problem}: {fix}", task.id))
             })?;
         }
+        Ok(())
+    }
+
+    /// Whether each task has a provider that answers. Returns those that do not.
+    pub(crate) async fn check_providers(&self, routed: &[Routed<'_>]) -> Result<HashMap<String, Error>> {
         let (mut down, mut asked) = (HashMap::<String, Error>::new(), BTreeSet::new());
         loop {
             // Each provider that is next for some task, and whether any of those has no other.

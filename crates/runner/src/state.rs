@@ -237,6 +237,11 @@ impl TaskState {
         Self { id, provider, agent, agent_kind, attempt: 1, ..Self::default() }
     }
 
+    /// Whether a workspace may hold work of its that is not saved. Its job may still run there, also if it has failed.
+    pub fn has_unsaved_work(&self) -> bool {
+        self.progress.is_under_way()
+    }
+
     /// How long it has worked, follow-ups included, if it has started.
     pub fn time(&self) -> Option<Duration> {
         let latest = self.started_at.map_or(0, |start| self.ended_at.unwrap_or_else(now) - start);

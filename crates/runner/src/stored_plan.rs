@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::environment::Environment;
 use crate::mask::looks_secret;
-use crate::plan::{Resilience, Work};
+use crate::plan::{Caching, Resilience, Work};
 use crate::{AgentOn, Plan, Runner, StoredRun, Task};
 
 const VERSION: u32 = 1;
@@ -83,6 +83,8 @@ stored_task! {
     origin: usize,
     #[serde(default)]
     resilience: Resilience,
+    #[serde(default)]
+    caching: Caching,
 }
 
 impl StoredTask {

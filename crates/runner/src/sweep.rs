@@ -68,8 +68,10 @@ pub(crate) async fn size(workspace: &AnyWorkspace) -> Option<u64> {
 }
 
 impl RunState {
+    /// A task that has been reopened names its last workspace until it has a new one, but is done with it.
     fn task_in(&self, id: &WorkspaceId) -> Option<&TaskState> {
-        self.tasks.iter().find(|task| task.workspace.as_ref() == Some(id))
+        let is_there = |task: &&TaskState| task.status.has_ended() || task.progress.is_under_way();
+        self.tasks.iter().filter(is_there).find(|task| task.workspace.as_ref() == Some(id))
     }
 
     /// Whether the run chose to keep this workspace.
@@ -80,11 +82,11 @@ impl RunState {
 
 impl Sweeper<'_> {
     /// Returns what removes the workspaces that an earlier runner was done with, and did not get to remove.
-    pub(crate) fn of_run(shared: &Arc<Shared>, plan: &Plan) -> Result<impl Future<Output = ()> + use<>> {
+    pub(crate) fn of_run(shared: &Arc<Shared>, plan: &Plan) -> impl Future<Output = ()> + use<> {
         let (state, workspaces) = (shared.recorder.state(), &shared.workspaces);
         let mut in_use = HashSet::new();
         for task in &state.tasks {
-            in_use.extend(workspaces.of_attempt(task)?.into_iter().flatten().map(|record| record.id));
+            in_use.extend(workspaces.of_attempt(task).into_iter().flatten().flatten().map(|record| record.id));
         }
         let mut records = workspaces.list();
         records.retain(|record| record.run.as_deref() == Some(shared.stored.id()) && !in_use.contains(&record.id));
@@ -103,7 +105,7 @@ impl Sweeper<'_> {
             .for_each(|task| shared.recorder.record(Event::Destroyed { task: task.id.clone() }));
 
         let (shared, plan) = (shared.clone(), plan.clone());
-        Ok(async move {
+        async move {
             let sweeper =
                 Sweeper { workspaces: &shared.workspaces, run: Some((&shared.stored, &shared.recorder, &plan)) };
             let clear = async |(record, known): (WorkspaceRecord, WorkspaceId)| {
@@ -114,7 +116,7 @@ impl Sweeper<'_> {
                 Some(())
             };
             futures::future::join_all(Vec::from_iter(left.into_iter().map(&clear))).await;
-        })
+        }
     }
 
     /// Saves what the journal does not say is saved, and removes the workspace, which the journal knows as
@@ -132,12 +134,13 @@ impl Sweeper<'_> {
         let is_bare = |task: &TaskState| task.progress.is_under_way() && !task.progress.has_work();
         let is_spent = state.finished.get(known) == Some(&true) || task.is_some_and(is_bare);
         let is_spent = (is_spent || task.is_some_and(|task| task.progress.collected.is_some())) && !is_kept;
-        let task = task.filter(|_| *known == record.id);
+        let is_spent = is_spent || record.is_scaffold;
+        let (owner, task) = (task, task.filter(|_| *known == record.id));
         let (mut saved, mut bytes) = (Saved::default(), None);
         match self.workspaces.open(provider, &record.id).await {
             Ok(Opened::Ready(workspace)) => {
                 if !is_spent {
-                    saved = self.save(&workspace, &mut record, task).await?;
+                    saved = self.save(&workspace, &mut record, owner).await?;
                 }
                 bytes = size(&workspace).await;
             }
@@ -145,7 +148,14 @@ impl Sweeper<'_> {
             Ok(Opened::HalfMade) if task.is_some_and(|task| task.progress.has_work()) => {
                 return Err(Error::other("it is there but does not open: its folder is damaged"));
             }
-            Ok(_) => saved = self.workspaces.salvage(&mut record).await?.unwrap_or_default(),
+            Ok(opened) => {
+                saved = self.workspaces.salvage(&mut record).await?.unwrap_or_default();
+                if matches!(opened, Opened::Absent) && task.is_some_and(|task| task.progress.has_work()) {
+                    let way_out =
+                        "if its daemon, host or account has changed, `sandfan gc` with the old one saves its work";
+                    saved.notices.push(format!("`{}` no longer has it; {way_out}", record.provider));
+                }
+            }
             Err(error) => return Err(error),
         }
         let journal = self.run.map(|(_, recorder, _)| recorder).zip(task);
@@ -159,6 +169,8 @@ impl Sweeper<'_> {
             recorder.settle().await?;
         }
         self.workspaces.destroy(provider, &record.id).await?;
+        // A message may have reopened the task meanwhile.
+        let journal = journal.filter(|(recorder, task)| recorder.task(&task.id).workspace.as_ref() == Some(known));
         journal.inspect(|(recorder, task)| recorder.record(Event::Destroyed { task: task.id.clone() }));
         Ok((saved, bytes))
     }
@@ -170,7 +182,10 @@ impl Sweeper<'_> {
         task: Option<&TaskState>,
     ) -> Result<Saved> {
         let planned = self.run.zip(task).and_then(|((run, _, plan), task)| {
-            Some((plan.tasks.iter().find(|planned| planned.id == task.id)?, run.artifacts(task), run.id()))
+            // Both workspaces of an agent on the host may have a file of one name.
+            let is_remote = task.workspace.as_ref() != Some(&record.id);
+            let artifacts = if is_remote { run.artifacts(task).join("remote") } else { run.artifacts(task) };
+            Some((plan.tasks.iter().find(|planned| planned.id == task.id)?, artifacts, run.id()))
         });
         let Some((planned, artifacts, run)) = planned else { return self.workspaces.save(workspace, record).await };
         let message = format!("Save the work of {0}\n\nSandfan-Task: {run}/{0}", planned.id);

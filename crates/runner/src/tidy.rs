@@ -1,20 +1,23 @@
-//! The part of a [`Gc`] that is not about workspaces: old logs, merged branches, and scraps.
+//! The part of a [`Gc`] that is not about workspaces: old logs and snapshots, merged branches, and scraps.
 
 use std::collections::HashSet;
 use std::fs;
 use std::path::Path;
 use std::time::Duration;
 
-use sandfan_core::{Context, Result};
+use sandfan_core::{Context, Error, Result};
 
 use crate::inputs::files_under;
 use crate::integration::Integration;
-use crate::{Gc, GcReport, RunState, Runs, StoredRun, Workspaces};
+use crate::{Gc, GcReport, RunState, Runs, Spared, StoredRun, Workspaces};
 
 /// No process that is at work has a scrap as old as this.
 const SCRAP_AGE: Duration = Duration::from_secs(24 * 3600);
 
-fn is_older(path: &Path, age: Duration) -> bool {
+/// How long a snapshot of set-up is kept with no run using it.
+const SNAPSHOT_AGE: Duration = Duration::from_secs(7 * 24 * 3600);
+
+pub(crate) fn is_older(path: &Path, age: Duration) -> bool {
     path.metadata().and_then(|file| file.modified()).is_ok_and(|time| time.elapsed().is_ok_and(|since| since >= age))
 }
 
@@ -64,6 +67,34 @@ impl Gc {
             }
         }
         Ok(())
+    }
+
+    pub(crate) async fn drop_snapshots(&self, report: &mut GcReport) {
+        let workspaces = Workspaces::new(self.repo.clone());
+        let age = if self.included.contains(&Spared::Snapshots) { Duration::ZERO } else { SNAPSHOT_AGE };
+        let age = self.logs_older_than.map_or(age, |limit| limit.min(age));
+        // A plan may have given a provider other settings than the config does.
+        let recorded = workspaces.snapshot_makers().into_iter();
+        let recorded = recorded.filter_map(|record| Some((record.provider.clone(), (self.reach)(&record).ok()?)));
+        for (name, provider) in Vec::from_iter(self.providers.clone().into_iter().chain(recorded)) {
+            let drop = async {
+                for snapshot in workspaces.snapshots(&name, &provider).await? {
+                    if snapshot.is_unused_for(age) && report.snapshots.iter().all(|known| known.name != snapshot.name) {
+                        if !self.is_dry_run {
+                            workspaces.remove_snapshot(&provider, &snapshot).await?;
+                        }
+                        report.snapshots.push(snapshot);
+                    }
+                }
+                Ok::<_, Error>(())
+            };
+            if let Err(error) = drop.await {
+                report.errors.push(format!("cannot clear the snapshots of `{name}`: {error:#}"));
+            }
+        }
+        if !self.is_dry_run {
+            workspaces.forget_refusals(age);
+        }
     }
 
     async fn drop_merged(&self, state: &RunState, report: &mut GcReport) -> Result<()> {

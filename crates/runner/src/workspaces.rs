@@ -50,6 +50,9 @@ pub struct WorkspaceRecord {
     pub(crate) claim: Option<(String, Fetched)>,
     /// Its work as last fetched while its task ran.
     pub(crate) interim: Option<Fetched>,
+    /// Whether it is only there to have a snapshot taken, and so holds no work.
+    #[serde(default)]
+    pub(crate) is_scaffold: bool,
 }
 
 impl WorkspaceRecord {
@@ -89,7 +92,7 @@ impl Workspaces {
         self.folder().join(id.as_str())
     }
 
-    fn owner(&self) -> String {
+    pub(crate) fn owner(&self) -> String {
         format!("{:?} {:?}", rustix::system::uname().nodename(), self.repo.common_dir())
     }
 
@@ -117,6 +120,7 @@ impl Workspaces {
             first_base: None,
             claim: None,
             interim: None,
+            is_scaffold: false,
         }
     }
 
@@ -136,6 +140,8 @@ impl Workspaces {
     /// Stores the record, then creates the workspace. If that fails, call [`destroy`](Self::destroy).
     pub async fn create(&self, provider: &AnyProvider, record: &WorkspaceRecord, spec: &Spec) -> Result<AnyWorkspace> {
         self.write(record)?;
+        let flush = async { tokio::fs::File::open(self.path(&record.id)).await?.sync_data().await };
+        flush.await.context(|| format!("cannot write {}", self.path(&record.id).display()))?;
         if record.pinned {
             self.repo.pin(&format!("base/{}", record.id), &record.base).await?;
         }
@@ -177,9 +183,13 @@ impl Workspaces {
 
     /// Every record that can be read.
     pub fn list(&self) -> Vec<WorkspaceRecord> {
+        self.read_all().flatten().collect()
+    }
+
+    pub(crate) fn read_all(&self) -> impl Iterator<Item = Result<WorkspaceRecord>> {
         let names = fs::read_dir(self.folder()).into_iter().flatten().flatten().map(|entry| entry.file_name());
         let ids = names.filter_map(|name| name.to_str()?.strip_suffix(".json")?.parse().ok());
-        ids.filter_map(|id| self.get(&id).ok()?).collect()
+        ids.filter_map(|id| self.get(&id).transpose())
     }
 
     pub(crate) fn write(&self, record: &WorkspaceRecord) -> Result<()> {

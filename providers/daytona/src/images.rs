@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use sandfan_cloud::all_pages;
 use sandfan_cloud::settings::SNAPSHOT_PREFIX;
-use sandfan_core::{Error, ErrorKind, Progress, Result, Spec, random_token};
+use sandfan_core::{Error, ErrorKind, Progress, Result, Spec};
 use sandfan_http::Service;
 use serde::Deserialize;
 use serde_json::json;
@@ -57,8 +57,7 @@ async fn until_ready(api: &Service, reference: &str) -> Result<Result<(), String
 }
 
 /// Saves a sandbox's disk. The name keeps a repeated request from making a second image.
-pub(crate) async fn capture(api: &Service, sandbox: &str) -> Result<String> {
-    let name = format!("{SNAPSHOT_PREFIX}{}", random_token(8));
+pub(crate) async fn capture(api: &Service, sandbox: &str, name: String) -> Result<String> {
     match api.post(&["sandboxes", sandbox, "images"]).json(&json!({ "name": name })).repeatable().send().await {
         Err(failure) if code(&failure) != "IMAGE_NAME_TAKEN" => return Err(failure.error),
         _ => {}

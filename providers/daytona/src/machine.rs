@@ -199,8 +199,8 @@ impl Machine for DaytonaMachine {
         }
     }
 
-    async fn save_disk(&self) -> Result<String> {
-        images::capture(&self.0.api, &self.0.described.id).await
+    async fn save_disk(&self, name: &str) -> Result<String> {
+        images::capture(&self.0.api, &self.0.described.id, name.into()).await
     }
 
     fn pause(&self) -> Option<&dyn Pause> {

@@ -259,6 +259,10 @@ impl Vendor for Daytona {
 
 #[async_trait]
 impl Snapshots for Daytona {
+    async fn origin(&self, _: &Spec) -> Result<Option<String>> {
+        Ok(Some(format!("{:?}", (&self.config.image, &self.config.folder, &self.config.region))))
+    }
+
     async fn list(&self) -> Result<Vec<String>> {
         images::snapshots(self.api().await?).await
     }

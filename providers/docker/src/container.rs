@@ -136,7 +136,7 @@ pub(crate) async fn start(
     config: &DockerConfig,
     blueprint: &Blueprint,
     spec: &Spec,
-) -> Result<String> {
+) -> Result<(Exec, Shell)> {
     let options = CreateContainerOptions { name: Some(format!("{}.new", spec.get_id())), ..Default::default() };
     let (body, mut tries) = (describe(config, blueprint, spec), 0);
     let created = loop {
@@ -159,6 +159,8 @@ pub(crate) async fn start(
         spec.report(Progress::Warning(warning));
     }
     let container = created.id;
+    let exec = Exec { client: client.clone(), container: container.clone() };
+    let shell = Shell::new(exec.clone());
     let started = async {
         client.start_container(&container, None).await.map_err(|error| match answer(&error) {
             Some(said) if said.contains("device driver") => Error::new(
@@ -167,9 +169,9 @@ pub(crate) async fn start(
             ),
             _ => failed("start the container", error),
         })?;
-        hand_over(client, &container).await
+        hand_over(client, &container, &shell).await
     };
-    let Err(error): Result<()> = started.await else { return Ok(container) };
+    let Err(error): Result<()> = started.await else { return Ok((exec, shell)) };
     let shell = client
         .get_container_archive_info(&container, Some(ContainerArchiveInfoOptions { path: "/bin/sh".into() }))
         .await;
@@ -182,8 +184,7 @@ pub(crate) async fn start(
 
 /// Makes our folders, as the container's user's. The daemon does it from an archive, since a root
 /// command in a container that is not root's gets no capabilities on some engines.
-async fn hand_over(client: &Docker, container: &str) -> Result<()> {
-    let shell = Shell::new(Exec { client: client.clone(), container: container.into() });
+async fn hand_over(client: &Docker, container: &str, shell: &Shell) -> Result<()> {
     let ids = shell.run(&Script::new("id -u; id -g")).await?;
     let ids: Vec<u32> = String::from_utf8_lossy(&ids).split_whitespace().filter_map(|id| id.parse().ok()).collect();
     let [user, group] = ids[..] else { return Err(Error::other("`id` in the image gives no user and group")) };

@@ -8,13 +8,14 @@ use sandfan_core::{
     Workspace, WorkspaceId, WorkspaceInfo, WorkspaceStatus, async_trait,
 };
 use sandfan_git::{Code, CodeIn};
-use sandfan_process::{GpuSlots, IdLocks};
+use sandfan_process::{GpuSlots, IdLocks, Shell};
 use tokio::sync::{Mutex, OnceCell};
 
 use crate::container::{self, Blueprint};
 use crate::daemon::Daemon;
 use crate::devcontainer::DevContainer;
 use crate::errors::Purpose;
+use crate::transport::Exec;
 use crate::{DockerConfig, DockerWorkspace, KIND, image};
 
 /// Snapshots are the tags of this image.
@@ -129,8 +130,8 @@ impl DockerProvider {
         let daemon = self.daemon().await?;
         spec.report(Progress::Step("starting the container".into()));
         // Cancelling this could let a container appear after we had looked for it.
-        let container = container::start(&daemon.client, &self.0.config, blueprint, spec).await?;
-        let workspace = DockerWorkspace::new(self, daemon, container.clone(), spec.get_id());
+        let (exec, shell) = container::start(&daemon.client, &self.0.config, blueprint, spec).await?;
+        let workspace = DockerWorkspace::new(self, exec, shell, spec.get_id());
         let furnish = async {
             code.install(&workspace.launcher).await.map_err(|error| match error.kind() {
                 ErrorKind::Unsupported => {
@@ -145,7 +146,7 @@ impl DockerProvider {
             }
         };
         spec.get_cancel().unless(furnish).await?;
-        container::mark_ready(&daemon.client, &container, spec.get_id()).await.map(|()| workspace)
+        container::mark_ready(&daemon.client, &workspace.exec.container, spec.get_id()).await.map(|()| workspace)
     }
 
     async fn open(&self, id: &WorkspaceId) -> Result<DockerWorkspace> {
@@ -155,7 +156,8 @@ impl DockerProvider {
             .into_iter()
             .find(|found| found.info.status != WorkspaceStatus::Incomplete);
         let found = found.ok_or_else(|| Error::new(ErrorKind::NotFound, format!("there is no workspace {id}")))?;
-        let workspace = DockerWorkspace::new(self, daemon, found.container, id);
+        let exec = Exec { client: daemon.client.clone(), container: found.container };
+        let workspace = DockerWorkspace::new(self, exec.clone(), Shell::new(exec), id);
         if found.info.status == WorkspaceStatus::Stopped {
             workspace.exec.revive().await?;
         }
@@ -220,6 +222,16 @@ impl Provider for DockerProvider {
 
 #[async_trait]
 impl Snapshots for DockerProvider {
+    /// A dev container's hooks run in every workspace, and may not bear running on their own result.
+    async fn origin(&self, spec: &Spec) -> Result<Option<String>> {
+        if self.0.config.devcontainer {
+            return Ok(None);
+        }
+        let Blueprint { image, user, .. } = spec.get_cancel().unless(self.blueprint(spec)).await?;
+        let image = self.daemon().await?.client.inspect_image(&image).await.to("inspect the image")?;
+        Ok(Some(format!("{:?}", (image.id, user, self.0.config.allow_sudo))))
+    }
+
     async fn list(&self) -> Result<Vec<String>> {
         let options = ListImagesOptions {
             filters: Some([("reference".into(), vec![SNAPSHOTS.into()])].into()),

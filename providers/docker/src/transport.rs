@@ -118,6 +118,7 @@ impl Transport for Exec {
         // The daemon drops what is unread two seconds after a process exits.
         quirks.cuts_output = true;
         quirks.own_cgroup = true;
+        quirks.slow_to_open = true;
         quirks
     }
 }

@@ -4,12 +4,11 @@ use std::time::Duration;
 use bollard::models::ContainerConfig;
 use bollard::query_parameters::{CommitContainerOptions, RestartContainerOptions};
 use sandfan_core::{
-    Command, Diff, DiffOptions, Endpoint, Error, ErrorKind, Files, Job, JobId, Jobs, Ports, Process, Provider, Pty,
-    Result, Snapshot, Spec, Workspace, WorkspaceId, async_trait, random_token,
+    Command, Diff, DiffOptions, Endpoint, Error, ErrorKind, Files, Job, JobId, Jobs, Output, Ports, Process, Provider,
+    Pty, Result, Snapshot, SnapshotTag, Spec, Workspace, WorkspaceId, async_trait,
 };
 use sandfan_process::{Launcher, Shell};
 
-use crate::daemon::Daemon;
 use crate::errors::Purpose;
 use crate::provider::SNAPSHOTS;
 use crate::transport::Exec;
@@ -27,9 +26,8 @@ pub struct DockerWorkspace {
 }
 
 impl DockerWorkspace {
-    pub(crate) fn new(provider: &DockerProvider, daemon: &Daemon, container: String, id: &WorkspaceId) -> Self {
-        let exec = Exec { client: daemon.client.clone(), container };
-        let launcher = Launcher::new(KIND, Shell::new(exec.clone()), id.clone(), container::layout());
+    pub(crate) fn new(provider: &DockerProvider, exec: Exec, shell: Shell, id: &WorkspaceId) -> Self {
+        let launcher = Launcher::new(KIND, shell, id.clone(), container::layout());
         Self { provider: provider.clone(), exec, launcher }
     }
 }
@@ -40,6 +38,10 @@ impl Workspace for DockerWorkspace {
 
     async fn create(provider: &DockerProvider, spec: &Spec) -> Result<Self> {
         provider.make(spec).await.map_err(|error| error.during(KIND, "create"))
+    }
+
+    async fn exec(&self, command: &Command) -> Result<Output> {
+        self.launcher.exec(command).await
     }
 
     async fn stream(&self, command: &Command) -> Result<Process> {
@@ -126,12 +128,12 @@ impl Ports for DockerWorkspace {
 
 #[async_trait]
 impl Snapshot for DockerWorkspace {
-    async fn take(&self) -> Result<String> {
-        let (client, tag) = (self.exec.client.clone().with_timeout(COMMIT_TIME), random_token(8));
+    async fn take_tagged(&self, tag: &SnapshotTag) -> Result<String> {
+        let client = self.exec.client.clone().with_timeout(COMMIT_TIME);
         let options = CommitContainerOptions {
             container: Some(self.exec.container.clone()),
             repo: Some(SNAPSHOTS.into()),
-            tag: Some(tag.clone()),
+            tag: Some(tag.to_string()),
             ..Default::default()
         };
         let commit =

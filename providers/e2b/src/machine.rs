@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use sandfan_cloud::settings::{SNAPSHOT_PREFIX, time_until};
+use sandfan_cloud::settings::time_until;
 use sandfan_cloud::{Machine, lost};
-use sandfan_core::{Endpoint, Error, ErrorKind, Pause, Result, Spec, async_trait, format_duration, random_token};
+use sandfan_core::{Endpoint, Error, ErrorKind, Pause, Result, Spec, async_trait, format_duration};
 use sandfan_http::{Failure, Service};
 use sandfan_process::Layout;
 
@@ -159,8 +159,8 @@ impl Machine for E2bMachine {
         Ok(Endpoint::new(self.0.api.account.port_url(id, domain.as_deref(), port), false))
     }
 
-    async fn save_disk(&self) -> Result<String> {
-        self.0.api.snapshot(self.id(), &format!("{SNAPSHOT_PREFIX}{}", random_token(8))).await.map_err(or_lost)
+    async fn save_disk(&self, name: &str) -> Result<String> {
+        self.0.api.snapshot(self.id(), name).await.map_err(or_lost)
     }
 
     fn pause(&self) -> Option<&dyn Pause> {

@@ -215,6 +215,10 @@ fn is_our_snapshot(id: &str) -> bool {
 
 #[async_trait]
 impl Snapshots for E2b {
+    async fn origin(&self, _: &Spec) -> Result<Option<String>> {
+        Ok(Some(format!("{:?}", (&self.config.template, &self.config.folder))))
+    }
+
     async fn list(&self) -> Result<Vec<String>> {
         Ok(self.api().await?.snapshots().await?.into_iter().filter(|id| is_our_snapshot(id)).collect())
     }

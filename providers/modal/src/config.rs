@@ -35,7 +35,7 @@ pub struct ModalConfig {
     #[serde(deserialize_with = "settings::duration")]
     pub queue_allowance: Duration,
     /// How long a sandbox that is [to be collected](sandfan_core::Spec::collect_within) waits, with no job
-    /// and no client, before it moves its files to a volume and exits. One minute by default.
+    /// and no client, before it moves its files to a volume and exits. One minute by default, ten at most.
     #[serde(deserialize_with = "settings::duration")]
     pub park_after: Duration,
     /// If not empty, the only domains and IPv4 blocks that commands may connect to.

@@ -3,7 +3,7 @@
 use sandfan_cloud::all_pages;
 use sandfan_cloud::settings::SNAPSHOT_PREFIX;
 use sandfan_core::text::{one_line, printable};
-use sandfan_core::{Error, ErrorKind, Labels, Progress, Result, Spec, random_token};
+use sandfan_core::{Error, ErrorKind, Labels, Progress, Result, Spec};
 use tonic::Status;
 
 use crate::ModalConfig;
@@ -110,8 +110,7 @@ fn is_snapshot(name: &str) -> bool {
 }
 
 /// Gives an image a new name, by which it is listed.
-pub(crate) async fn name_snapshot(control: &Control, image_id: String) -> Result<String> {
-    let name = format!("{SNAPSHOT_PREFIX}{}", random_token(8));
+pub(crate) async fn name_snapshot(control: &Control, image_id: String, name: String) -> Result<String> {
     if let Err(error) = control.call(ImagePublishRequest { image_id: image_id.clone(), tag: tag(control, &name) }).await
     {
         control.call(ImageDeleteRequest { image_id }).await.ok();

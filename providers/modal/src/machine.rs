@@ -201,13 +201,13 @@ impl Machine for ModalMachine {
         Endpoint::checked(format!("{scheme}://{}:{}", tunnel.host, tunnel.port).trim_end_matches(":443").into())
     }
 
-    async fn save_disk(&self) -> Result<String> {
+    async fn save_disk(&self, name: &str) -> Result<String> {
         let router = self.router().await?;
         // It lasts until it is removed, as on every other provider.
         let request =
             TaskSnapshotFilesystemRequest { task_id: router.task_id(), snapshot_id: uuid(), ttl_seconds: Some(-1) };
         match router.call(&router.lane().await?, request, SNAPSHOT_TIME).await {
-            Ok(saved) => images::name_snapshot(&self.0.control, saved.image_id).await,
+            Ok(saved) => images::name_snapshot(&self.0.control, saved.image_id, name.into()).await,
             Err(status) => Err(self.diagnose(router.explain(&status)).await),
         }
     }

@@ -45,6 +45,7 @@ park() {
     done
   done
   tar -cf "$shelf/work.partial" "${folder#/}" && mv "$shelf/work.partial" "$shelf/work.tar" || { mv "$run.parked" "$run"; return 1; }
+  sync "$shelf"
   pack_rest "$@"
   sync "$shelf" || :
 }

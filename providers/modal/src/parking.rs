@@ -25,9 +25,9 @@ pub(crate) const BESIDE_JOBS: &str = "rm -f /sandfan-parked/*.tar";
 const TIME_TO_PACK: u64 = 5 * 60;
 const PAGE: usize = 100;
 
-/// A sandbox parks at its fourth look.
+/// A sandbox parks at its fourth look. A longer pause than this could miss the last minutes of the lifetime.
 pub(crate) fn pause(config: &ModalConfig) -> u32 {
-    seconds(config.park_after / 4)
+    seconds(config.park_after / 4).min(150)
 }
 
 /// Makes a sandbox that ends at `until` park on `volume_id`.

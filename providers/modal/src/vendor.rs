@@ -324,6 +324,15 @@ impl Vendor for Modal {
 
 #[async_trait]
 impl Snapshots for Modal {
+    /// Secrets are in the environment of every command, which may write them to the disk.
+    async fn origin(&self, _: &Spec) -> Result<Option<String>> {
+        Ok(self
+            .config
+            .secrets
+            .is_empty()
+            .then(|| format!("{:?}", (&self.config.image, &self.config.setup, &self.config.volumes))))
+    }
+
     async fn list(&self) -> Result<Vec<String>> {
         images::snapshots(self.control().await?).await
     }

@@ -16,10 +16,12 @@ pub struct WorktreeConfig {
     pub lfs: bool,
     /// `.gitignore` patterns of ignored files to copy in, besides those in `.worktreeinclude`.
     pub include: Vec<String>,
+    /// Whether finished trees are made like new and used again, for as long as the provider lives. On by default.
+    pub reuse: bool,
 }
 
 impl Default for WorktreeConfig {
     fn default() -> Self {
-        Self { dir: ".worktrees".into(), gpus: Vec::new(), lfs: true, include: Vec::new() }
+        Self { dir: ".worktrees".into(), gpus: Vec::new(), lfs: true, include: Vec::new(), reuse: true }
     }
 }

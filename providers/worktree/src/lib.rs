@@ -15,9 +15,12 @@
 //! # }
 //! ```
 
+mod checkout;
 mod config;
+mod manifest;
 mod provider;
 mod record;
+mod spares;
 mod trees;
 mod workspace;
 

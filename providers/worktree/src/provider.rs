@@ -2,7 +2,7 @@ use std::ffi::OsString;
 use std::fs;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use sandfan_core::{
     AnyWorkspace, Capabilities, Capability, Context, Error, ErrorKind, Provider, Result, Spec, Workspace, WorkspaceId,
@@ -12,11 +12,16 @@ use sandfan_git::{Code, CodeIn, Repo};
 use sandfan_process::{GpuSlots, IdLocks, Launcher, Layout, Local, Shell};
 use tokio::sync::OnceCell;
 
+use crate::checkout::{self, blocking};
 use crate::record::{Record, ready_flag};
+use crate::spares::{self, Spares};
 use crate::trees::NameClaim;
 use crate::{KIND, WorktreeConfig, WorktreeWorkspace, trees};
 
 /// Makes git worktrees on this machine. Clones share the provider.
+///
+/// Its spare trees are deleted when the last clone and the last handle to a workspace are dropped. That
+/// blocks for about 50 ms at most, and leaves the rest to an `rm` in the background.
 #[derive(Clone, Debug)]
 pub struct WorktreeProvider(Arc<Shared>);
 
@@ -28,6 +33,8 @@ struct Shared {
     records: OnceCell<PathBuf>,
     turns: IdLocks,
     gpus: GpuSlots,
+    reuses: bool,
+    spares: OnceLock<Option<Arc<Spares>>>,
 }
 
 impl WorktreeProvider {
@@ -43,6 +50,8 @@ impl WorktreeProvider {
             records,
             turns,
             gpus: GpuSlots::new(&config.gpus, "this machine"),
+            reuses: config.reuse,
+            spares: OnceLock::new(),
         }))
     }
 
@@ -53,6 +62,10 @@ impl WorktreeProvider {
             Err(error) => Err(error),
         };
         self.0.records.get_or_try_init(find).await
+    }
+
+    async fn spares_folder(&self) -> Result<PathBuf> {
+        Ok(self.records().await?.with_file_name("spare-trees"))
     }
 
     async fn state(&self, id: &WorkspaceId) -> Result<PathBuf> {
@@ -80,7 +93,7 @@ impl WorktreeProvider {
             if let Some(repo) = code.shared_repo() {
                 repo.add_worktree(launcher.layout(), code.commit()).await?;
             }
-            spec.get_cancel().unless(code.install(&launcher)).await?;
+            self.check_out(spec, &code, &launcher).await?;
             launcher.check_gpu_type(spec).await?;
             fs::write(ready_flag(&state), "").context(|| format!("cannot write to {}", state.display()))?;
             Ok(launcher)
@@ -89,6 +102,21 @@ impl WorktreeProvider {
             Ok(launcher) => Ok(launcher),
             Err(error) => self.clear(id).await.and(Err(error)),
         }
+    }
+
+    async fn check_out(&self, spec: &Spec, code: &Code, launcher: &Launcher) -> Result<()> {
+        let folder = self.spares_folder().await?;
+        let spares = self.0.spares.get_or_init(|| Spares::new(folder).ok().map(Arc::new));
+        let Some((spares, key)) = spares.as_ref().zip(code.reuse_key()).filter(|_| self.0.reuses) else {
+            return spec.get_cancel().unless(code.install(launcher)).await;
+        };
+        let mut baseline = checkout::borrow(spares, key, launcher).await?;
+        spec.get_cancel().unless(code.check_out(launcher)).await?;
+        if baseline.is_none() && spares.has_room() {
+            baseline = checkout::note(key, code, launcher).await;
+        }
+        baseline.into_iter().for_each(|baseline| spares.watch(spec.get_id(), baseline));
+        code.add_included_files(launcher).await
     }
 
     /// Makes the empty folder `AGENT-NAME`, with the id added if another workspace has that name.
@@ -135,8 +163,12 @@ impl WorktreeProvider {
         if let Some(repository) = &record.repository {
             Repo::forget_worktree(repository.path(), &work).await?;
         }
-        let remove = tokio::task::spawn_blocking(move || trees::remove(&work).and_then(|()| trees::remove_all(&state)));
-        async { remove.await? }.await.context(|| format!("cannot remove {}", record.work.path().display()))?;
+        let (spares, owner) = (self.0.spares.get().cloned().flatten(), id.clone());
+        let remove = blocking(move || {
+            spares.inspect(|spares| spares.accept(&owner, &work));
+            trees::remove(&work).and_then(|()| trees::remove_all(&state))
+        });
+        remove.await.context(|| format!("cannot remove {}", record.work.path().display()))?;
         if let Some((repository, name)) = record.repository.as_ref().zip(record.work.path().file_name()) {
             NameClaim::new(repository.path(), name, id).release();
         }
@@ -197,7 +229,9 @@ impl Provider for WorktreeProvider {
     }
 
     async fn list(&self) -> Result<Vec<WorkspaceInfo>> {
-        let records = self.records().await?;
+        let (records, spare_trees) = (self.records().await?, self.spares_folder().await?);
+        // They hold no work, so whoever comes across those of a dead process removes them.
+        tokio::task::spawn_blocking(move || spares::sweep(&spare_trees)).await.ok();
         let entries = match fs::read_dir(records) {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(Vec::new()),
             entries => entries.context(|| format!("cannot read {}", records.display()))?,

@@ -21,6 +21,7 @@ pub(super) async fn gc(args: args::Gc, json: bool) -> Exit {
         args::Spared::Kept => Spared::Kept,
         args::Spared::Manual => Spared::Manual,
         args::Spared::Library => Spared::Library,
+        args::Spared::Snapshots => Spared::Snapshots,
     });
     gc = args.older_than.into_iter().fold(included.fold(gc, Gc::include), Gc::logs_older_than);
     let report = gc.dry_run(args.dry_run).merged_branches(args.merged).run().await?;
@@ -56,6 +57,8 @@ fn show(report: &GcReport, is_dry_run: bool) {
         print_table(["WORKSPACE", "PROVIDER", "TASK", "STATUS", "SIZE", ""], report.workspaces.iter().map(row));
     }
     let [dropped, freed] = if is_dry_run { ["would drop", "would free"] } else { ["dropped", "freed"] };
+    let snapshots = report.snapshots.iter();
+    snapshots.for_each(|snapshot| print(format!("{dropped} the snapshot {} on {}", snapshot.name, snapshot.provider)));
     report.runs.iter().for_each(|run| print(format!("{dropped} the logs of {run}")));
     report.branches.iter().for_each(|branch| print(format!("{dropped} {branch}")));
     print(format!("{freed} {}", size(report.bytes)));

@@ -43,7 +43,7 @@ pub(super) async fn attend(
 ) -> Exit {
     let (stored, interrupted) = (run.stored().clone(), Cancel::new());
     // In a task of its own, this works while the display is stuck on a full pipe.
-    tokio::spawn(obey(interrupts, run.control(), interrupted.clone()));
+    let obeying = tokio::spawn(obey(interrupts, run.control(), interrupted.clone()));
     let state = if detach {
         display::first_notices(&mut run);
         if json {
@@ -58,6 +58,9 @@ pub(super) async fn attend(
         display::summarise(&stored, &state, json);
         state
     };
+    // It holds the providers, which clean up when they are dropped.
+    obeying.abort();
+    obeying.await.ok();
     Ok(match (interrupted.is_cancelled(), state.tasks.iter().all(is_good)) {
         (true, _) => exit::INTERRUPTED,
         (false, true) => exit::SUCCESS,

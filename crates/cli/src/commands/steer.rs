@@ -61,7 +61,11 @@ pub(super) async fn cancel(name: Option<&str>, json: bool) -> Exit {
     }
     .map_err(Failure::usage)?;
     let mut watch = run.watch(None)?;
-    let is_due = |known: &TaskState| task.as_ref().is_none_or(|id| *id == known.id) && !known.status.has_ended();
+    let is_live = run.is_live();
+    let is_due = |known: &TaskState| {
+        let is_open = !known.status.has_ended() || (known.has_unsaved_work() && !is_live);
+        is_open && task.as_ref().is_none_or(|id| *id == known.id)
+    };
     if !watch.state().tasks.iter().any(is_due) {
         note(Tone::Plain, "note:", "it has ended already");
     } else if run.cancel(task.as_deref()).await? {

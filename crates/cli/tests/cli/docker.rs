@@ -347,3 +347,51 @@ fn a_task_that_wrecks_its_container_is_saved_all_the_same() {
     assert_eq!(tasks.map(|(id, _)| project.changed(&format!("agent/shell/{id}"))), [["work"]; 3]);
     assert_engine_tidy(&project);
 }
+
+#[test]
+fn set_up_runs_once_for_all_tasks_and_later_runs() {
+    for image in [GNU_IMAGE, BUSYBOX_IMAGE] {
+        let Some(project) = project_on(image) else { return };
+        project.sh("echo \"include = ['.env']\" >>sandfan.toml");
+        sandfan_testkit::check_shared_set_up(&project, |args| project.cli(args));
+        assert_engine_tidy(&project);
+    }
+}
+
+#[test]
+fn set_up_that_no_snapshot_can_stand_for_runs_in_each_workspace() {
+    let Some(project) = project_on(GNU_IMAGE) else { return };
+    let task = |id, prepare| {
+        format!("[[task]]\nid = '{id}'\nprepare = {prepare:?}\nrun = 'pgrep sleep -a | grep 77 || test -s made'\n")
+    };
+    let plan = task("server", "sleep 777 &")
+        + &task("orphan", "env -i setsid sleep 778 &")
+        + &task("named", "echo $SANDFAN_TASK >made")
+        + &task("script", "sh ./set-up.sh")
+        + &task("secret", "env | grep canary >made")
+        + "env.MY_TOKEN = 'canary-value'\n";
+    project.sh("echo 'printf %s $SANDFAN_TASK >made' >set-up.sh; commit_all script");
+    project.plan(&plan, &[]).exits(0).says(["leaves a process running", "none of the task's secrets"]);
+    assert_eq!(project.run(&["ws", "ls", "--json"]).json()["snapshots"], json!([]));
+    assert_engine_tidy(&project);
+}
+
+#[test]
+fn a_runner_that_is_killed_during_shared_set_up_leaves_nothing_after_resume() {
+    let Some(project) = project_on(BUSYBOX_IMAGE) else { return };
+    project.write("../plan.toml", format!("{TASK}prepare = 'sleep 2; touch made'\n"));
+    let mut runner = project.spawn(&["run", "../plan.toml"]);
+    let scaffold = || project.sh("grep -ho 'ws-[0-9a-f-]*' .git/sandfan/workspaces/*.json 2>/dev/null || :");
+    sandfan_testkit::wait_until("it has a container", || {
+        !scaffold().is_empty() && docker("docker ps --format '{{.Names}}'").lines().any(|name| name == scaffold())
+    });
+    let id = scaffold();
+    runner.kill().and_then(|()| runner.wait()).unwrap();
+    project.run(&["resume"]).exits(0);
+    assert_eq!(
+        (project.branches(), project.changed("agent/shell/t")),
+        (vec!["agent/shell/t".into()], vec!["x".into()])
+    );
+    project.run(&["gc", "--include", "snapshots"]).exits(0);
+    assert_eq!(docker(&format!("docker ps -aq -f label=sandfan.workspace={id}")), "");
+}

@@ -124,3 +124,28 @@ fn the_branch_follows_head_and_a_checkout_a_bad_name_or_a_secret_is_refused() {
     let ran = project.run(&["merge", "leaks", "bad", "--force", "--json"]).exits(0);
     assert_eq!((&ran.json()["fast_forwards"], project.changed(&into(&ran)).join(" ")), (&json!(true), "a bad".into()));
 }
+
+#[test]
+fn a_repeat_brings_in_only_new_commits_that_pass() {
+    let project = Project::new();
+    project.plan(&task("a", "touch a"), &[]).exits(0);
+    let merge = || into(&project.run(&["merge", "--verify", "test ! -e broken", "--json"]).exits(0));
+    let has = |branch: String| project.sh(&format!("git ls-tree --name-only {branch} a broken fine | xargs"));
+    merge();
+    project.sh("touch broken; commit_all bad");
+    assert_eq!(has(merge()), "a");
+    project.sh("mv broken fine; commit_all good");
+    assert_eq!(has(merge()), "a fine");
+}
+
+#[test]
+fn an_agent_that_changes_nothing_has_resolved_nothing() {
+    let project = Project::new();
+    let plan = task("one", r"printf '\0one' >data") + &task("two", r"printf '\0two' >data");
+    project.write("sandfan.toml", "agents.idle.command = ['true', '{prompt}']");
+    project.plan(&plan, &[]).exits(0);
+    assert_eq!(
+        project.run(&["merge", "--resolve", "idle", "--json"]).exits(1).tasks("status"),
+        json!(["merged", "conflict"])
+    );
+}

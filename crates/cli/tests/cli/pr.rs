@@ -66,3 +66,13 @@ fn the_users_hook_and_uncommitted_changes_stop_a_push() {
     assert!(pr(&project, &["--force"]).exits(1).tasks("error")[0].as_str().unwrap().contains("not today"));
     assert_eq!(pushed(&project), "");
 }
+
+#[test]
+fn a_later_runs_branch_of_the_same_name_is_not_pushed() {
+    let project = with_remote();
+    let first = project.plan(&task("a", "touch first"), &[]).exits(0).json();
+    project.sh("git branch -qD agent/shell/a");
+    project.plan(&task("a", "touch second"), &[]).exits(0);
+    assert!(pr(&project, &[first["run"].as_str().unwrap()]).exits(1).stdout().contains("a later run's"));
+    assert_eq!(pushed(&project), "");
+}

@@ -187,3 +187,31 @@ fn a_base_with_uncommitted_changes_outlives_a_git_gc() {
     assert_eq!(project.run(&["resume", "--json"]).exits(1).tasks("status"), json!(["cancelled", "succeeded"]));
     project.assert_tidy();
 }
+
+#[test]
+fn a_follow_up_outlives_the_sweep_of_its_tasks_last_workspace() {
+    let project = Project::new();
+    project.plan(&(OBEDIENT.to_owned() + &agent_task("a", "touch first")), &["--keep"]).exits(0);
+    // As if the runner had died just before it removed the workspace.
+    project.sh(r#"f=$(echo .git/sandfan/runs/*/plan.json); sed 's/"keep": *true/"keep":false/' $f >../edited; cp ../edited $f"#);
+    let ran = project.run(&["send", "a", "$ sleep 1; touch second", "--json"]).exits(0);
+    assert_eq!(
+        (ran.tasks("status"), project.changed("agent/shell/a")),
+        (json!(["succeeded"]), vec!["first".into(), "second".into()])
+    );
+    project.sh("! grep cancelled .git/sandfan/runs/*/journal.jsonl");
+    project.assert_tidy();
+}
+
+#[test]
+fn one_damaged_workspace_is_kept_and_holds_up_no_other() {
+    for damage in [": >.git/sandfan/workspaces/$id.json", "rm .git/sandfan/worktrees/$id/ready"] {
+        let project = Project::new();
+        orphan(&project, &(task("a", &slow()) + &task("b", &slow())), &[], &["a", "b"]);
+        let id = project.run(&["status", "--json"]).tasks("workspace")[0].clone();
+        project.sh(&format!("id={id}; {damage}; touch ../go"));
+        assert_eq!(project.run(&["resume", "--json"]).exits(1).tasks("status"), json!(["failed", "succeeded"]));
+        project.run(&["gc", "--include", "kept"]).exits(1);
+        assert_eq!(project.sh("cat .worktrees/shell-a/ran"), "ran");
+    }
+}

@@ -9,7 +9,7 @@ use sandfan::{
     Workspace, WorkspaceId,
 };
 use sandfan_emulators::{Fault, Vendor};
-use sandfan_testkit::{Backend, Ran, check_kills, wait_until};
+use sandfan_testkit::{Backend, Ran, check_kills, check_shared_set_up, wait_until};
 use serde_json::json;
 
 use crate::{Rig, fails, rig, sh};
@@ -42,6 +42,7 @@ macro_rules! every_cloud {
             a_workspace_by_hand_is_reached_from_other_processes,
             a_workspace_that_does_not_open_is_not_destroyed_unasked,
             survives_kills,
+            set_up_is_shared_where_there_are_snapshots,
             gc_removes_exactly_the_dead_runners_sandboxes,
         );
     };
@@ -319,4 +320,14 @@ pub(crate) async fn use_everything(rig: &Rig, keys: &str) -> AnyWorkspace {
     }
     assert_eq!(workspace.fetch_diff().await.unwrap().files.len(), 1);
     workspace
+}
+
+pub(crate) async fn set_up_is_shared_where_there_are_snapshots(facts: Facts) {
+    let rig = rig!(facts.vendor);
+    if rig.provider("").snapshots().is_some() {
+        rig.project
+            .write("sandfan.toml", format!("defaults.provider = '{0}'\n[providers.{0}]\ninclude = ['.env']", rig.kind));
+        check_shared_set_up(&rig.project, |args| rig.cli(args));
+        rig.assert_empty();
+    }
 }

@@ -100,7 +100,9 @@ sf_add() {
     xargs -0 printf "100644 $(sf_empty_blob)\t%s\0" <"$sf_tmp/held" | sf_git update-index -z --index-info &&
       sf_git update-index -z --assume-unchanged --stdin <"$sf_tmp/held" || return
   fi
-  sf_git add -A ${sf_sparse:+--sparse} || return
+  # With no new file, git need not read every folder a second time.
+  if [ -s "$sf_tmp/new" ] || [ ! -s "$sf_tmp/entries" ]; then sf_which=-A; else sf_which=-u; fi
+  sf_git add "$sf_which" ${sf_sparse:+--sparse} || return
   [ ! -s "$sf_tmp/held" ] || sf_git update-index -z --force-remove --stdin <"$sf_tmp/held"
 }
 

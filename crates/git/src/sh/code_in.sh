@@ -61,7 +61,12 @@ sf_check_out() (
   export GIT_LFS_SKIP_SMUDGE=1 SANDFAN_LFS_POINTERS="$sf_lfs_pointers"
   # In a used tree, files that are right already keep their times, so builds stay warm.
   [ -z "$sf_used" ] || { sf_git read-tree HEAD && { sf_git update-index -q --refresh >/dev/null || :; }; } || exit
-  sf_git -c core.sparseCheckout=false reset -q --hard --no-recurse-submodules || exit
+  if [ "$1" = 0 ] && [ -e "$GIT_DIR/index" ]; then
+    # A worktree that is used again has its index, and lacks only some files.
+    sf_git checkout-index -a -f -u
+  else
+    sf_git -c core.sparseCheckout=false read-tree --reset -u --no-recurse-submodules HEAD
+  fi || exit
   if [ -n "$sf_used" ] && [ -e "$sf_state/base" ]; then
     sf_git clean -qffd || exit
   elif [ -n "$sf_used" ]; then

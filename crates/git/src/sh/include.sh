@@ -3,5 +3,5 @@ sf_parcel=$sf_state/run/parcel
 mkdir -p "$sf_parcel" && cd "$sf_parcel" && head -c "$sf_size" | tar -xmf - || sf_fail other "cannot unpack included files"
 [ -e end ] || sf_fail transport "included files were cut short on their way"
 mv list "$sf_state/included" || exit
-[ -n "$sf_linked" ] || cat exclude >>"$sf_state/git/info/exclude" || exit
+cat exclude >>"$sf_state/git/info/exclude" || exit
 cd "$sf_work" && tar -xpf "$sf_parcel/files.tar" && rm -rf "$sf_parcel"

@@ -142,8 +142,12 @@ impl Merger<'_> {
             }
             (Some(error), _) => format!("`{agent}` did not resolve it: {error}"),
             (None, Some(secrets)) if !self.merge.force => secrets,
+            // A conflict with no markers, as in a binary file, would silently go one side's way.
+            (None, _) if worked.commit.is_none() => format!("`{agent}` changed nothing"),
             (None, _) => {
-                add_reason(result, format!("`{agent}` resolved that"));
+                let untested =
+                    if worked.phase == Some(Phase::Verify) { "" } else { " (not tested: there is no `verify`)" };
+                add_reason(result, format!("`{agent}` resolved that{untested}"));
                 if let Some(branch) = &worked.branch {
                     repo.delete_branch(branch, &commit).await?;
                 }

@@ -73,6 +73,8 @@ task_table! {
     after: Names,
     collect: Names,
     prepare: String,
+    prepare_files: Names,
+    cache: bool,
     verify: String,
     timeout: Parsed<Duration>,
     idle_timeout: Parsed<Duration>,

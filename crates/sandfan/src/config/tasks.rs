@@ -58,6 +58,8 @@ impl Config {
         task = value(table.verify).into_iter().filter(|line| !line.is_empty()).fold(task, Task::verify);
         task = value(table.timeout).into_iter().fold(task, |task, limit| task.timeout(limit.0));
         task = value(table.idle_timeout).into_iter().fold(task, |task, limit| task.idle_timeout(limit.0));
+        task = value(table.prepare_files).into_iter().flat_map(|globs| globs.0).fold(task, Task::prepare_file);
+        task = value(table.cache).into_iter().fold(task, Task::cache);
         task = value(table.install).into_iter().fold(task, Task::install);
         task = value(table.max_file_size).into_iter().fold(task, |task, size| task.max_file_size(size.0));
         task = value(table.artifacts).into_iter().flat_map(|globs| globs.0).fold(task, Task::artifact);

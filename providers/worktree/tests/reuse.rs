@@ -1,0 +1,58 @@
+//! When a finished tree is used again, and when not. The suite checks that one is like new.
+#![cfg(target_os = "linux")]
+#![allow(clippy::unwrap_used)]
+
+use sandfan_core::{AnyWorkspace, Command, Provider, Source, Spec, Workspace};
+use sandfan_testkit::{Project, wait_until};
+use sandfan_worktree::{WorktreeConfig, WorktreeProvider};
+
+/// Returns the workspace, and when its README was last touched in any way.
+async fn create(provider: &WorktreeProvider, project: &Project) -> (AnyWorkspace, String) {
+    let workspace = provider.create(&Spec::new(Source::head(project.root()))).await.unwrap();
+    let stamp = workspace.exec(&Command::shell("stat -c %z README")).await.unwrap().stdout_text().into();
+    (workspace, stamp)
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_tree_is_used_again_unless_that_is_off_and_goes_with_its_provider() {
+    for reuse in [true, false] {
+        let (project, mut config) = (Project::new(), WorktreeConfig::default());
+        (config.reuse, config.include) = (reuse, vec![".env".into()]);
+        let provider = WorktreeProvider::new(project.root(), config);
+        project.sh("echo secret >.env");
+        let (first, stamp) = create(&provider, &project).await;
+        first.destroy().await.unwrap();
+        project.sh("rm .env");
+        let (second, next_stamp) = create(&provider, &project).await;
+        assert_eq!((next_stamp == stamp, second.files().root().join(".env").exists()), (reuse, false));
+        second.destroy().await.unwrap();
+        drop((provider, first, second));
+        wait_until("the spares are gone", || project.sh("ls .git/sandfan/spare-trees").is_empty());
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_tree_that_a_stranger_is_in_or_of_another_commit_is_not() {
+    let project = Project::new();
+    let provider = WorktreeProvider::new(project.root(), WorktreeConfig::default());
+    let (first, stamp) = create(&provider, &project).await;
+    let mut stranger = std::process::Command::new("sleep").arg("60").current_dir(first.files().root()).spawn().unwrap();
+    first.destroy().await.unwrap();
+    let (second, next_stamp) = create(&provider, &project).await;
+    stranger.kill().and_then(|()| stranger.wait()).unwrap();
+    assert_ne!(next_stamp, stamp);
+
+    second.destroy().await.unwrap();
+    project.sh("commit_all second");
+    let (third, last_stamp) = create(&provider, &project).await;
+    assert_ne!(last_stamp, next_stamp);
+    third.destroy().await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_spares_of_a_dead_process_are_removed() {
+    let project = Project::new();
+    project.write(".git/sandfan/spare-trees/dead/tree/file", "");
+    WorktreeProvider::new(project.root(), WorktreeConfig::default()).list().await.unwrap();
+    assert_eq!(project.sh("ls .git/sandfan/spare-trees"), "");
+}
