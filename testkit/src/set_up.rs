@@ -23,7 +23,7 @@ pub fn check_shared_set_up(project: &Project, cli: impl Fn(&[&str]) -> Command) 
             "../plan.toml",
             format!(
                 "[agents.mine]\ncommand = ['tool', '{{prompt}}']\ninstall = '{INSTALL}'
-                [[task]]\nid = 't'\nmatrix.n = [1, 2, 3]\nagent = 'mine'\nprompt = 'Go {{n}}'\npass_env = 'MY_TOKEN'
+                [[task]]\nid = 't'\nmatrix.PART = [1, 2, 3]\nagent = 'mine'\nprompt = 'Go {{PART}}'\npass_env = 'MY_TOKEN'
                 prepare = '{PREPARE}{more}'\nprepare_files = '*.lock'\nverify = 'set -e; {verify}; {LOOK}'"
             ),
         );

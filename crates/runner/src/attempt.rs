@@ -85,7 +85,7 @@ impl Attempt {
             Ok(sites) => sites,
             Err(error) => return self.announce(self.failure(&error)),
         };
-        let workspaces = self.open_all(&sites).await;
+        let workspaces = self.open_all(&mut sites).await;
         let mut outcome = match &workspaces {
             Ok(workspaces) => {
                 let (agent, commands) = (&workspaces[0], &workspaces[workspaces.len() - 1]);

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::pin::pin;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 
 use sandfan_core::{AnyWorkspace, Command, Error, ErrorKind, JobEnd, ObjectId, Provider, Result, Workspace, digest};
 use tokio::sync::OnceCell;
@@ -14,6 +15,9 @@ use crate::environment::Environment;
 use crate::sites::Site;
 use crate::snapshots::MAX_KEPT;
 use crate::{AgentOn, Phase, Plan, Runner, Task, WorkspaceRecord, reports};
+
+/// How long that workspace lasts with no `timeout` and nothing to renew it. It may hold a GPU.
+const LIFETIME: Duration = Duration::from_secs(3600);
 
 /// The name of a snapshot, once it has been looked for.
 type Found = Arc<OnceCell<Option<String>>>;
@@ -138,8 +142,9 @@ impl Attempt {
             workspaces.note_use(&snapshot.key, &site.record);
             return Ok(Some(snapshot.name.clone()));
         }
-        // No other task or run starts from the work of this one's `after`.
-        if (loose == exact && *base != self.shared.base) || !self.shared.preparations.is_worth_taking(recipe) {
+        // Nothing else starts from a merge that is being tested, or from the work of this task's `after`.
+        let is_passing = *base != self.shared.base || self.shared.runner.is_errand;
+        if (loose == exact && is_passing) || !self.shared.preparations.is_worth_taking(recipe) {
             return Ok(None);
         }
 
@@ -153,7 +158,7 @@ impl Attempt {
                 record.id
             ));
         }
-        for old in kept.iter().skip(MAX_KEPT - 1).filter(|_| matches!(taken, Ok(Some(_)))) {
+        for old in kept.iter().skip(MAX_KEPT - 1).filter(|old| matches!(taken, Ok(Some(_))) && !workspaces.needs(old)) {
             workspaces.remove_snapshot(provider, old).await.ok();
         }
         taken
@@ -164,7 +169,7 @@ impl Attempt {
         let workspaces = &self.shared.workspaces;
         let mut resources = self.task.resources.clone();
         resources.ports.clear();
-        let spec = self.watched(workspaces.spec(record).resources(resources));
+        let spec = self.watched(workspaces.spec(record).resources(resources).lifetime(LIFETIME));
         let workspace = workspaces.create(&self.pool.provider, record, &spec).await?;
         let set_up = async {
             let path = reports::set_up(&workspace).await?;

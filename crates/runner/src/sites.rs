@@ -136,18 +136,21 @@ impl Attempt {
         Ok(base)
     }
 
-    pub(crate) async fn open_all(&self, sites: &[Site]) -> Result<Vec<AnyWorkspace>> {
+    pub(crate) async fn open_all(&self, sites: &mut [Site]) -> Result<Vec<AnyWorkspace>> {
         // Each is seen through, so that a failure of one leaves the other removable.
-        futures::future::join_all(sites.iter().map(|site| self.open(site))).await.into_iter().collect()
+        futures::future::join_all(sites.iter_mut().map(|site| self.open(site))).await.into_iter().collect()
     }
 
     /// Creating one id twice gives one workspace. But once a job may have run, a new one would run it again.
-    async fn open(&self, site: &Site) -> Result<AnyWorkspace> {
+    async fn open(&self, site: &mut Site) -> Result<AnyWorkspace> {
         if self.earlier.progress.job.is_some() {
             return self.reopen(site).await;
         }
-        let snapshot = self.snapshot_for(site).await?;
-        let (Site { pool, record, .. }, spec, started) = (site, self.spec(site), now());
+        if site.record.snapshot.is_none() {
+            site.record.snapshot = self.snapshot_for(site).await?;
+        }
+        let (spec, started) = (self.spec(site), now());
+        let Site { pool, record: record @ WorkspaceRecord { snapshot, .. }, .. } = &*site;
         let create = async |spec| self.shared.workspaces.create(&pool.provider, record, &spec).await;
         let workspace = match create(snapshot.iter().fold(spec.clone(), Spec::snapshot)).await {
             // Another process has removed the snapshot.
@@ -170,6 +173,13 @@ impl Attempt {
             spec = spec.resources(resources);
         }
         let Pool { name, provider, .. } = &site.pool;
+        // A workspace that has given its machine back keeps only what it added to its snapshot.
+        if let Some(snapshot) = &site.record.snapshot {
+            match provider.reopen(&spec.clone().snapshot(snapshot)).await {
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                opened => return opened,
+            }
+        }
         match provider.reopen(&spec).await {
             Err(error) if error.kind() == ErrorKind::NotFound => {}
             opened => return opened,

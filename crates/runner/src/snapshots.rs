@@ -94,6 +94,11 @@ impl Workspaces {
         self.write_note(key, "json", serde_json::to_vec(record).unwrap_or_default());
     }
 
+    /// Whether a workspace that started from it is still there, and may need it to be reopened.
+    pub(crate) fn needs(&self, snapshot: &SetUpSnapshot) -> bool {
+        self.list().iter().any(|record| record.snapshot.as_ref() == Some(&snapshot.name))
+    }
+
     pub(crate) async fn remove_snapshot(&self, provider: &AnyProvider, snapshot: &SetUpSnapshot) -> Result<()> {
         if let Some(store) = provider.snapshots() {
             store.remove(&snapshot.name).await?;

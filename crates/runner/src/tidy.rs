@@ -79,7 +79,10 @@ impl Gc {
         for (name, provider) in Vec::from_iter(self.providers.clone().into_iter().chain(recorded)) {
             let drop = async {
                 for snapshot in workspaces.snapshots(&name, &provider).await? {
-                    if snapshot.is_unused_for(age) && report.snapshots.iter().all(|known| known.name != snapshot.name) {
+                    if snapshot.is_unused_for(age)
+                        && !workspaces.needs(&snapshot)
+                        && report.snapshots.iter().all(|known| known.name != snapshot.name)
+                    {
                         if !self.is_dry_run {
                             workspaces.remove_snapshot(&provider, &snapshot).await?;
                         }

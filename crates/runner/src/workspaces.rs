@@ -53,6 +53,8 @@ pub struct WorkspaceRecord {
     /// Whether it is only there to have a snapshot taken, and so holds no work.
     #[serde(default)]
     pub(crate) is_scaffold: bool,
+    /// The snapshot of set-up that it started from.
+    pub(crate) snapshot: Option<String>,
 }
 
 impl WorkspaceRecord {
@@ -121,6 +123,7 @@ impl Workspaces {
             claim: None,
             interim: None,
             is_scaffold: false,
+            snapshot: None,
         }
     }
 

@@ -9,7 +9,8 @@ run=$folder/state/run
 cd / && mkdir -p "$signs" && : >"$signs/booted" || exit
 if [ -e "$shelf/work.tar" ]; then
   [ ! -e "$shelf/rest.tar" ] || tar -xpf "$shelf/rest.tar"
-  tar -xpf "$shelf/work.tar" && mv "$run.parked" "$run" || exit
+  # A snapshot has files there that the task may have deleted.
+  rm -rf "$folder" && tar -xpf "$shelf/work.tar" && mv "$run.parked" "$run" || exit
 fi
 
 # A job that was lost still says `running`, and its pid may be someone else's.

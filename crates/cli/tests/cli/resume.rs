@@ -196,7 +196,7 @@ fn a_follow_up_outlives_the_sweep_of_its_tasks_last_workspace() {
     project.sh(r#"f=$(echo .git/sandfan/runs/*/plan.json); sed 's/"keep": *true/"keep":false/' $f >../edited; cp ../edited $f"#);
     let ran = project.run(&["send", "a", "$ sleep 1; touch second", "--json"]).exits(0);
     assert_eq!(
-        (ran.tasks("status"), project.changed("agent/shell/a")),
+        (ran.tasks("status"), project.changed("agent/mine/a")),
         (json!(["succeeded"]), vec!["first".into(), "second".into()])
     );
     project.sh("! grep cancelled .git/sandfan/runs/*/journal.jsonl");

@@ -75,7 +75,8 @@ fn eight_modal_tasks_give_their_gpus_back_and_are_collected_twelve_hours_later()
 fn a_runner_that_slept_finds_its_parked_sandbox_with_its_gpu_and_what_was_installed() {
     let rig = rig!(Modal);
     let plan = format!(
-        "[[task]]\nid = 't'\ngpu = 'L4'\nprepare = 'echo tool >/opt/tool'\nrun = '{GATED}'\nverify = 'nvidia-smi && cat /opt/tool'"
+        "[[task]]\nid = 't'\ngpu = 'L4'\nprepare = 'echo tool >/opt/tool'\nrun = 'rm README; {GATED}'\n\
+         verify = 'nvidia-smi && cat /opt/tool && test ! -e README'"
     );
     let runner = start(&rig, rig.plan(PARKS_SOON, &plan, &[]), &["t"]);
     kill_process(Pid::from_child(&runner), Signal::STOP).unwrap();
