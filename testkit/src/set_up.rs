@@ -40,8 +40,10 @@ pub fn check_shared_set_up(project: &Project, cli: impl Fn(&[&str]) -> Command) 
     assert!(tokens("", ":").is_disjoint(&first));
 
     // What it changed in the work tree holds for that commit alone.
-    let (edit, edited) =
-        ("; echo made >>README; touch made; rm deps.lock", "grep made README; ls made; test ! -e deps.lock");
+    let (edit, edited) = (
+        "; echo made >>README; touch made; mkdir -p out/empty; rm deps.lock",
+        "grep made README; ls made out/empty; test ! -e deps.lock",
+    );
     let before = tokens(edit, edited);
     project.sh("echo newer >>README; commit_all other");
     assert!(before.len() == 1 && tokens(edit, &format!("{edited}; grep newer README")).is_disjoint(&before));

@@ -171,8 +171,8 @@ async fn a_new_workspace_has_nothing_of_the_one_before(cx: Cx) -> Outcome {
         "cp -p version kept; echo THIRD >version; touch -r kept version; chmod 600 data.bin; ln crlf.txt linked.ignored",
         "mkfifo src/pipe; git init -q src; mkdir -p build/deep; touch build/deep/file; chmod 500 build/deep",
         r#"git update-ref refs/worktree/mine HEAD; git update-ref refs/bisect/bad HEAD; touch "$(git rev-parse --git-dir)/index.lock""#,
-        "rm -r src link; ln -s / src; mkdir link",
         "chmod 700 src",
+        "rm -rf src link; ln -s version src; mkdir link",
         "chmod 710 .",
     ];
     let repo = cx.repo("").await?;

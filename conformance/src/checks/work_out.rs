@@ -17,6 +17,7 @@ checks![
     a_same_size_edit_straight_after_add_is_seen,
     index_flags_hide_no_edit,
     nested_repositories_arrive_as_files,
+    a_repository_in_the_place_of_a_file_arrives_as_files,
     commits_and_merges_keep_their_ids,
     fetching_again_works_after_commits_an_amend_and_a_gc,
     work_on_an_orphan_branch_descends_from_the_base,
@@ -149,6 +150,13 @@ async fn nested_repositories_arrive_as_files(cx: Cx) -> Outcome {
         for d in done/deeper added; do git -C $d add file; git -C $d -c user.name=n -c user.email=e@x commit -qm x; done
         git add added 2>/dev/null";
     compare(&cx, edits, "for d in bare done done/deeper added é; do mkdir $d; echo $d >$d/file; done").await.map(drop)
+}
+
+async fn a_repository_in_the_place_of_a_file_arrives_as_files(cx: Cx) -> Outcome {
+    let folders = "for d in version link; do rm $d; mkdir $d; echo $d >$d/file; done";
+    let edits = "for d in version link; do rm $d; mkdir $d; echo $d >$d/file; git init -q $d; done
+        git -C link add file; git -C link -c user.name=n -c user.email=e@x commit -qm x";
+    compare(&cx, edits, folders).await.map(drop)
 }
 
 async fn commits_and_merges_keep_their_ids(cx: Cx) -> Outcome {

@@ -174,6 +174,8 @@ impl Attempt {
         let set_up = async {
             let path = reports::set_up(&workspace).await?;
             run_script(&workspace, r#"echo /proc/[0-9]* >"$0/before""#, "").await?;
+            let untravelled = || run_script(&workspace, include_str!("sh/untravelled.sh"), "");
+            let before = untravelled().await?;
             let path = self.env.get("PATH").filter(|_| self.task.env.contains_key("PATH")).unwrap_or(&path);
             let prepare = self.task.prepare.as_ref().map(Command::shell);
             for (phase, command) in
@@ -192,6 +194,9 @@ impl Attempt {
                     }
                 }
             }
+            if untravelled().await? != before {
+                return Ok("untravelled".into());
+            }
             run_script(&workspace, include_str!("sh/keep_set_up.sh"), recipe).await
         };
         let verdict = tokio::select! {
@@ -202,6 +207,11 @@ impl Attempt {
             "running" => {
                 workspaces.refuse(loose, "it leaves a process running");
                 return Err(Error::other("it leaves a process running, which a snapshot would lack"));
+            }
+            "untravelled" => {
+                let why = "it changes git's own state, a submodule or an included file";
+                workspaces.refuse(loose, why);
+                return Err(Error::other(format!("{why}, which a snapshot would lack")));
             }
             "" if self.task.prepare.is_none() => {
                 workspaces.refuse(loose, "the image has the agent");

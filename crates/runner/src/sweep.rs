@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use sandfan_core::{
     AnyProvider, AnyWorkspace, Command, Error, ErrorKind, Provider, Result, Workspace, WorkspaceId, WorkspaceStatus,
@@ -10,6 +11,9 @@ use sandfan_core::{
 use crate::recorder::Recorder;
 use crate::schedule::Shared;
 use crate::{Event, Outcome, Plan, RunState, Saved, StoredRun, TaskState, TaskStatus, WorkspaceRecord, Workspaces};
+
+/// How long a create that a vendor has just accepted may be missing from its listing, and so from a removal.
+const LISTING_LAG: Duration = Duration::from_secs(5);
 
 /// The run that a workspace was made for, whose journal we hold.
 pub(crate) struct Sweeper<'a> {
@@ -137,7 +141,13 @@ impl Sweeper<'_> {
         let is_spent = is_spent || record.is_scaffold;
         let (owner, task) = (task, task.filter(|_| *known == record.id));
         let (mut saved, mut bytes) = (Saved::default(), None);
-        match self.workspaces.open(provider, &record.id).await {
+        let opened = self.workspaces.open(provider, &record.id).await;
+        let was_creating =
+            owner.map_or(record.is_scaffold, |task| task.progress.is_under_way() && task.progress.job.is_none());
+        if was_creating && matches!(opened, Ok(Opened::Absent)) && !provider.is_local() {
+            tokio::time::sleep(LISTING_LAG).await;
+        }
+        match opened {
             Ok(Opened::Ready(workspace)) => {
                 if !is_spent {
                     saved = self.save(&workspace, &mut record, owner).await?;

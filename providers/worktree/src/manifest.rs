@@ -3,12 +3,12 @@
 //! `git reset` and `git clean` leave much behind: modes, hard links, FIFOs, nested repositories. So
 //! whatever differs from the manifest in any way is removed, and git checks it out again.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ffi::OsString;
 use std::fs::{self, Metadata};
 use std::io;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps};
@@ -47,12 +47,21 @@ fn attributes(path: &Path) -> Vec<u8> {
         .map_or_else(|error| error.to_string().into(), |end| names[..end].into())
 }
 
+/// The one time that all files of a tree get, so that `make` finds the same in every tree.
+pub(crate) fn checkout_time() -> io::Result<Timestamps> {
+    let time = (SystemTime::now() - BACK_DATE).duration_since(SystemTime::UNIX_EPOCH).map_err(io::Error::other)?;
+    let time = Timespec::try_from(time).map_err(io::Error::other)?;
+    Ok(Timestamps { last_access: time, last_modification: time })
+}
+
+pub(crate) fn back_date(file: &Path, time: &Timestamps) -> io::Result<()> {
+    Ok(rustix::fs::utimensat(CWD, file, time, AtFlags::SYMLINK_NOFOLLOW)?)
+}
+
 impl Manifest {
     /// Back-dates the files of a tree that no command has run in, and notes what they are like.
-    pub(crate) fn take(root: &Path) -> io::Result<Self> {
-        let time = (SystemTime::now() - BACK_DATE).duration_since(SystemTime::UNIX_EPOCH).map_err(io::Error::other)?;
-        let time = Timespec::try_from(time).map_err(io::Error::other)?;
-        Self::of(root, true, &Timestamps { last_access: time, last_modification: time })
+    pub(crate) fn take(root: &Path, time: &Timestamps) -> io::Result<Self> {
+        Self::of(root, true, time)
     }
 
     fn of(path: &Path, is_folder: bool, times: &Timestamps) -> io::Result<Self> {
@@ -65,15 +74,18 @@ impl Manifest {
                 }
             }
         } else {
-            rustix::fs::utimensat(CWD, path, times, AtFlags::SYMLINK_NOFOLLOW)?;
+            back_date(path, times)?;
         }
         let file = path.symlink_metadata()?;
         let folder = is_folder.then(|| ((file.ctime(), file.ctime_nsec()), attributes(path)));
         Ok(Self { stamp: Stamp::of(&file), folder, entries })
     }
 
-    fn size(&self) -> usize {
-        1 + self.entries.values().map(Self::size).sum::<usize>()
+    fn list_files(&self, path: PathBuf, files: &mut Vec<PathBuf>) {
+        match self.folder {
+            Some(_) => self.entries.iter().for_each(|(name, entry)| entry.list_files(path.join(name), files)),
+            None => files.push(path),
+        }
     }
 
     fn describes(&self, path: &Path, file: &Metadata) -> bool {
@@ -83,25 +95,36 @@ impl Manifest {
         self.stamp == Stamp::of(file) && self.folder.as_ref().is_none_or(is_same)
     }
 
-    /// Passes all that is not as it was to `discard`. Returns how many entries the tree then lacks.
-    pub(crate) fn strip(&self, root: &Path, discard: &impl Fn(&Path) -> io::Result<()>) -> io::Result<usize> {
-        match self.describes(root, &root.symlink_metadata()?) {
-            true => Ok(self.size() - self.keep(root, discard)?),
-            false => Err(io::Error::other("its top folder has been changed")),
+    /// Passes all that is not as it was to `discard`. Returns the files that the tree then lacks, from its root.
+    pub(crate) fn strip(&self, root: &Path, discard: &impl Fn(&Path) -> io::Result<()>) -> io::Result<Vec<PathBuf>> {
+        if !self.describes(root, &root.symlink_metadata()?) {
+            return Err(io::Error::other("its top folder has been changed"));
         }
+        let mut lacking = Vec::new();
+        self.keep(root, discard, &mut lacking)?;
+        Ok(lacking.iter().filter_map(|path| path.strip_prefix(root).ok()).map(Into::into).collect())
     }
 
-    fn keep(&self, folder: &Path, discard: &impl Fn(&Path) -> io::Result<()>) -> io::Result<usize> {
-        let mut kept = 1;
+    fn keep(
+        &self,
+        folder: &Path,
+        discard: &impl Fn(&Path) -> io::Result<()>,
+        lacking: &mut Vec<PathBuf>,
+    ) -> io::Result<()> {
+        let mut kept = HashSet::new();
         for entry in fs::read_dir(folder)?.collect::<io::Result<Vec<_>>>()? {
             let (path, file) = (entry.path(), entry.metadata()?);
-            match self.entries.get(&entry.file_name()).filter(|known| known.describes(&path, &file)) {
-                Some(known) if file.is_dir() => kept += known.keep(&path, discard)?,
-                Some(_) => kept += 1,
+            let known = self.entries.get(&entry.file_name()).filter(|known| known.describes(&path, &file));
+            kept.extend(known.map(|_| entry.file_name()));
+            match known {
+                Some(known) if file.is_dir() => known.keep(&path, discard, lacking)?,
+                Some(_) => {}
                 None if file.is_dir() => discard(&path)?,
                 None => fs::remove_file(path)?,
             }
         }
-        Ok(kept)
+        let gone = self.entries.iter().filter(|(name, _)| !kept.contains(*name));
+        gone.for_each(|(name, entry)| entry.list_files(folder.join(name), lacking));
+        Ok(())
     }
 }

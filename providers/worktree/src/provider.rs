@@ -110,11 +110,15 @@ impl WorktreeProvider {
         let Some((spares, key)) = spares.as_ref().zip(code.reuse_key()).filter(|_| self.0.reuses) else {
             return spec.get_cancel().unless(code.install(launcher)).await;
         };
-        let mut baseline = checkout::borrow(spares, key, launcher).await?;
+        let borrowed = checkout::borrow(spares, key, launcher).await?;
         spec.get_cancel().unless(code.check_out(launcher)).await?;
-        if baseline.is_none() && spares.has_room() {
-            baseline = checkout::note(key, code, launcher).await;
-        }
+        let baseline = match borrowed {
+            Some((baseline, files)) => {
+                checkout::level(&baseline, &files, code, launcher).await.map(|()| Some(baseline))?
+            }
+            None if spares.has_room() => checkout::note(key, code, launcher).await,
+            None => None,
+        };
         baseline.into_iter().for_each(|baseline| spares.watch(spec.get_id(), baseline));
         code.add_included_files(launcher).await
     }

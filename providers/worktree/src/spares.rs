@@ -35,6 +35,7 @@ pub(crate) struct Baseline {
     pub(crate) key: String,
     pub(crate) manifest: Manifest,
     pub(crate) index: Vec<u8>,
+    pub(crate) time: rustix::fs::Timestamps,
 }
 
 #[derive(Debug)]
@@ -60,12 +61,18 @@ pub(crate) fn sweep(parent: &Path) {
     }
 }
 
-/// Whether a process works in the tree, or has a file of it open. `None` where that cannot be seen.
+/// Whether a process works in the tree, has a file of it open, or has it mounted. `None` where that cannot be seen.
 fn is_in_use(tree: &Path) -> Option<bool> {
     let is_inside = |link: PathBuf| link.read_link().is_ok_and(|target| target.starts_with(tree));
+    let (own_mounts, name) = (Path::new("/proc/self/ns/mnt").read_link().ok(), tree.file_name()?.to_str()?);
+    // A container's mount follows the tree when it is renamed.
+    let has_mounted = |process: &Path| {
+        process.join("ns/mnt").read_link().ok() != own_mounts
+            && fs::read(process.join("mountinfo")).is_ok_and(|mounts| String::from_utf8_lossy(&mounts).contains(name))
+    };
     let uses = |process: PathBuf| {
         let mut files = fs::read_dir(process.join("fd")).into_iter().flatten().flatten().map(|file| file.path());
-        is_inside(process.join("cwd")) || files.any(is_inside)
+        is_inside(process.join("cwd")) || files.any(is_inside) || has_mounted(&process)
     };
     Path::new("/proc/self/cwd").read_link().ok()?;
     let is_process = |entry: &fs::DirEntry| entry.file_name().as_encoded_bytes().iter().all(u8::is_ascii_digit);
@@ -120,8 +127,8 @@ impl Spares {
         oldest.into_iter().for_each(|(place, _)| self.delete(place));
     }
 
-    /// Puts a spare in the place of `work`, which holds only its `.git` file. Returns how many entries it lacks.
-    pub(crate) fn lend(&self, key: &str, work: &Path) -> io::Result<Option<(Baseline, usize)>> {
+    /// Puts a spare in the place of `work`, which holds only its `.git` file. Returns the files that it lacks.
+    pub(crate) fn lend(&self, key: &str, work: &Path) -> io::Result<Option<(Baseline, Vec<PathBuf>)>> {
         let (place, baseline) = {
             let waiting = &mut self.trees().waiting;
             let Some(index) = waiting.iter().rposition(|(_, baseline)| baseline.key == key) else { return Ok(None) };

@@ -21,10 +21,13 @@ async fn a_tree_is_used_again_unless_that_is_off_and_goes_with_its_provider() {
         let provider = WorktreeProvider::new(project.root(), config);
         project.sh("echo secret >.env");
         let (first, stamp) = create(&provider, &project).await;
+        first.exec(&Command::shell("echo edit >>.gitignore")).await.unwrap();
         first.destroy().await.unwrap();
         project.sh("rm .env");
         let (second, next_stamp) = create(&provider, &project).await;
         assert_eq!((next_stamp == stamp, second.files().root().join(".env").exists()), (reuse, false));
+        let times = second.exec(&Command::shell("stat -c %y README .gitignore | uniq; git diff-files")).await.unwrap();
+        assert!(!reuse || times.stdout_text().lines().count() == 1, "{times:?}");
         second.destroy().await.unwrap();
         drop((provider, first, second));
         wait_until("the spares are gone", || project.sh("ls .git/sandfan/spare-trees").is_empty());

@@ -69,9 +69,11 @@ fn a_sweep_sets_up_once_asks_for_each_gpu_and_returns_each_artifact() {
             format!("{values} NVIDIA A100 example-token-value\n")
         );
     }
-    for rpc in ["AppGetOrCreate", "ImageGetOrCreate", "SecretGetOrCreate", "VolumeGetOrCreate"] {
+    for rpc in ["AppGetOrCreate", "ImageGetOrCreate", "SecretGetOrCreate"] {
         assert_eq!(bodies(&rig, rpc).len(), 1, "{rpc}");
     }
+    // The user's volume is looked up once. Each task's own is made, and found again to be deleted.
+    assert_eq!(bodies(&rig, "VolumeGetOrCreate").len(), 1 + 2 * 16);
     assert_eq!((bodies(&rig, "SandboxCreate").len(), rig.project.branches()), (16, vec![]));
     rig.assert_empty();
 }

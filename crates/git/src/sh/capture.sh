@@ -49,8 +49,9 @@ sf_sort_links() {
 
 # `add` takes the files of a nested repository as ordinary ones once the index has an entry in
 # there. The entry names no file, so `add` also removes it. Leaves new files in $sf_tmp/new.
+# Only -k lists a repository that stands where the index has a file.
 sf_open_nested() {
-  while sf_git ls-files -o --exclude-standard >"$sf_tmp/new" || return; grep -q '/"\{0,1\}$' "$sf_tmp/new"; do
+  while sf_git ls-files -o -k --exclude-standard >"$sf_tmp/new" || return; grep -q '/"\{0,1\}$' "$sf_tmp/new"; do
     ! cmp -s "$sf_tmp/new" "$sf_tmp/new.before" || return
     sed -n "s|^\(.*/\)\(\"\{0,1\}\)\$|100644 $(sf_empty_blob)$sf_tab\1.sandfan-none\2|p" "$sf_tmp/new" |
       sf_update --index-info && cp "$sf_tmp/new" "$sf_tmp/new.before" || return

@@ -25,7 +25,10 @@ done
 { git diff HEAD -z --name-only --no-renames --diff-filter=d && git ls-files -z -o --exclude-standard; } >"$kept/changed" &&
   git diff HEAD -z --name-only --no-renames --diff-filter=D >"$kept/deleted" || exit
 # shellcheck disable=SC2016
-if [ -s "$kept/changed" ] || [ -s "$kept/deleted" ]; then
+git ls-files -z -o --directory --exclude-standard |
+  xargs -0 sh -ec 'for path; do case $path in */) find "./$path" -type d -empty -print0 ;; esac; done' sh >"$kept/empty" || exit
+# shellcheck disable=SC2016
+if [ -s "$kept/changed" ] || [ -s "$kept/deleted" ] || [ -s "$kept/empty" ]; then
   found=files
   [ ! -s "$kept/changed" ] ||
     xargs -0 sh -ec 'for path; do set -- "$@" "./$path"; shift; done; tar -cf "$0/files.$$.tar" "$@"' "$kept" <"$kept/changed" ||

@@ -8,6 +8,7 @@ for tool in "$kept"/tools/* "$kept"/tools/bin/*; do
   ln -sfn "$tool" "$0/${tool#"$kept"/tools/}" || exit
 done
 [ ! -s "$kept/deleted" ] || xargs -0 rm -rf -- <"$kept/deleted" || exit
+[ ! -s "$kept/empty" ] || xargs -0 mkdir -p <"$kept/empty" || exit
 for files in "$kept"/files.*.tar; do
   [ ! -e "$files" ] || tar -xpf "$files" || exit
 done

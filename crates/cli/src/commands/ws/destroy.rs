@@ -1,5 +1,5 @@
 use sandfan::runner::{RunState, Runs, Saved, Workspaces};
-use sandfan::{Error, Provider, Result};
+use sandfan::{Error, ErrorKind, Provider, Result};
 use serde_json::json;
 
 use super::find::Found;
@@ -56,7 +56,16 @@ async fn save(found: &Found, workspaces: Option<&Workspaces>) -> Result<Saved> {
     let workspaces = workspaces.ok_or_else(|| Error::other("there is no repository here to save in"))?;
     let mut record = match found.record.clone() {
         Some(record) => record,
-        None => workspaces.adopt(&found.provider_name, &found.attach().await?).await?,
+        None => match found.attach().await {
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                // It has no base that we know, but what is said of it does not depend on one.
+                let base = found.repo.as_ref().ok_or(error)?.resolve("HEAD").await?;
+                let mut record = workspaces.plan(&found.provider_name, "shell", None, base);
+                record.id = found.id.clone();
+                record
+            }
+            attached => workspaces.adopt(&found.provider_name, &attached?).await?,
+        },
     };
     let name = &found.provider_name;
     let absent = || {
