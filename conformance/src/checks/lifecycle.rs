@@ -159,7 +159,7 @@ async fn errors_name_the_provider(cx: Cx) -> Outcome {
 const PORTRAIT: &str = r#"
     find . -path ./.git -prune -o -print | sort | while read -r path; do
       set -- $(ls -ld "$path"); echo "$path $1"
-      [ ! -f "$path" ] || echo "$2 $(cksum <"$path")"
+      [ ! -f "$path" ] || echo "$2 $(git hash-object --stdin <"$path")"
     done
     git ls-files -v -s; git status --porcelain --ignored; git rev-parse --abbrev-ref HEAD
     git for-each-ref --format='%(refname)' refs/worktree refs/bisect; git reflog | wc -l; ls "$(git rev-parse --git-dir)""#;

@@ -367,11 +367,11 @@ fn set_up_that_no_snapshot_can_stand_for_runs_in_each_workspace() {
     let plan = task("server", "sleep 777 &")
         + &task("orphan", "env -i setsid sleep 778 &")
         + &task("named", "echo $SANDFAN_TASK >made")
-        + &task("script", "sh ./set-up.sh")
         + &task("git", "git config my.key 1; echo x >made")
         + &task("secret", "env | grep canary >made")
         + "env.MY_TOKEN = 'canary-value'\n";
     project.sh("echo 'printf %s $SANDFAN_TASK >made' >set-up.sh; commit_all script");
+    project.plan(&task("script", "sh ./set-up.sh"), &[]).exits(0);
     project.plan(&plan, &[]).exits(0).says([
         "leaves a process running",
         "git's own state",
