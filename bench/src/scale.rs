@@ -43,7 +43,7 @@ pub(crate) fn crowd() {
         let mut limited = project.command("sh");
         limited.args(["-c", r#"ulimit -Sn 1024; exec "$0" run ../plan.toml -j 500"#]);
         let (_, memory) = watch(limited.arg(sandfan(&project, &[]).get_program()), 130, |pid| {
-            let count = "cat .git/sandfan/runs/*/tasks/*/run.stdout 2>/dev/null | wc -l";
+            let count = "cat .git/sandfan/runs/*/tasks/*/*/run.stdout 2>/dev/null | wc -l";
             let has_started =
                 |_| (std::thread::sleep(Duration::from_secs(1)), project.sh(count)).1 == CROWD.to_string();
             (0..600).any(has_started);
