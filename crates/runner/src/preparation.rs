@@ -12,7 +12,7 @@ use tokio::sync::OnceCell;
 
 use crate::attempt::Attempt;
 use crate::environment::Environment;
-use crate::sites::Site;
+use crate::sites::{Site, not_removed};
 use crate::snapshots::MAX_KEPT;
 use crate::{AgentOn, Phase, Plan, Runner, Task, WorkspaceRecord, reports};
 
@@ -153,10 +153,7 @@ impl Attempt {
         (record.pinned, record.is_scaffold) = (site.record.pinned, true);
         let taken = self.take(&record, recipe, [&loose, &exact]).await;
         if let Err(error) = workspaces.destroy(provider, &record.id).await {
-            self.notice(format!(
-                "the workspace {} could not be removed: {error:#}; `sandfan gc` tries again",
-                record.id
-            ));
+            self.notice(not_removed(&record.id, &error));
         }
         for old in kept.iter().skip(MAX_KEPT - 1).filter(|old| matches!(taken, Ok(Some(_))) && !workspaces.needs(old)) {
             workspaces.remove_snapshot(provider, old).await.ok();

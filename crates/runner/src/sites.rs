@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use sandfan_core::{AnyWorkspace, Capability, Error, ErrorKind, ObjectId, Progress, Provider, Resources, Result, Spec};
+use sandfan_core::{
+    AnyWorkspace, Capability, Error, ErrorKind, ObjectId, Progress, Provider, Resources, Result, Spec, WorkspaceId,
+};
 
 use crate::attempt::Attempt;
 use crate::event::now;
@@ -47,13 +49,16 @@ impl Workspaces {
     }
 }
 
+pub(crate) fn not_removed(id: &WorkspaceId, error: &Error) -> String {
+    format!("the workspace {id} could not be removed: {error:#}; `sandfan gc` tries again")
+}
+
 /// Returns whether all are gone.
 pub(crate) async fn destroy(shared: Arc<Shared>, task: String, sites: Vec<Site>) -> bool {
     let mut are_all_gone = true;
     for Site { pool, record, .. } in sites.iter().rev() {
         if let Err(error) = shared.workspaces.destroy(&pool.provider, &record.id).await {
-            let text = format!("the workspace {} could not be removed: {error:#}; `sandfan gc` tries again", record.id);
-            shared.recorder.notice(&task, text);
+            shared.recorder.notice(&task, not_removed(&record.id, &error));
             are_all_gone = false;
         }
     }

@@ -10,6 +10,7 @@ use sandfan_core::{
 
 use crate::recorder::Recorder;
 use crate::schedule::Shared;
+use crate::sites::not_removed;
 use crate::{Event, Outcome, Plan, RunState, Saved, StoredRun, TaskState, TaskStatus, WorkspaceRecord, Workspaces};
 
 /// How long a create that a vendor has just accepted may be missing from its listing, and so from a removal.
@@ -115,8 +116,7 @@ impl Sweeper<'_> {
             let clear = async |(record, known): (WorkspaceRecord, WorkspaceId)| {
                 let (id, pool) = (record.id.clone(), shared.runner.pool(&record.provider)?);
                 let error = sweeper.clear(&pool.provider, record, &known, false).await.err()?;
-                let text = format!("the workspace {id} could not be removed: {error:#}; `sandfan gc` tries again");
-                shared.recorder.record(Event::Notice { task: None, text });
+                shared.recorder.record(Event::Notice { task: None, text: not_removed(&id, &error) });
                 Some(())
             };
             futures::future::join_all(Vec::from_iter(left.into_iter().map(&clear))).await;
