@@ -1,6 +1,6 @@
 //! Many tasks at once, and how time grows with the work.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
 use sandfan_emulators::Vendor;
@@ -33,7 +33,7 @@ fn cpu_seconds(project: &Project) -> f64 {
 pub(crate) fn crowd() {
     let cloud = emulate(Vendor::E2b, |_| {}).unwrap();
     for (provider, name) in [("worktree", "worktrees"), ("e2b", "emulated E2B")] {
-        let (project, mut load) = (Project::new(), 0.0);
+        let (project, mut load, mut interrupted) = (Project::new(), 0.0, Instant::now());
         project.write("../home/.config/sandfan/config.toml", format!("[providers.e2b]\n{}", cloud_table(&cloud)));
         write_plan(
             &project,
@@ -52,10 +52,13 @@ pub(crate) fn crowd() {
             std::thread::sleep(QUIET);
             load = 100.0 * (cpu_seconds(&project) - before) / QUIET.as_secs_f64();
             kill_process(Pid::from_raw(pid as i32).unwrap(), Signal::INT).unwrap();
+            interrupted = Instant::now();
         });
+        let stopping = interrupted.elapsed().as_secs_f64();
         take_branches(&project, CROWD);
         state(&format!("500 tasks at once on {name}"), "MiB", &Samples(vec![memory]), Target::AtMost(100.0));
         state("while they wait", "% of a core", &Samples(vec![load]), Target::AtMost(5.0));
+        state("stopping and saving them", "s", &Samples(vec![stopping]), Target::None);
     }
 }
 

@@ -18,6 +18,7 @@ pub async fn fetch_diff(launcher: &Launcher, options: &DiffOptions) -> Result<Di
     let max_size = options.max_file_size.map(|bytes| bytes.min(i64::MAX as u64 / 2).to_string());
     let script = capture_script(&options.message, include_str!("sh/work_out.sh"))
         .var("sf_max_size", max_size.unwrap_or_default())
+        .var("sf_max_transfer", options.max_transfer.min(i64::MAX as u64).to_string())
         .list("sf_artifacts", options.artifacts.iter().map(|glob| format!(":(glob){glob}")))
         .flag("sf_want_patch", options.patch)
         .flag("sf_set_aside", options.set_aside)

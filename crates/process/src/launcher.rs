@@ -153,7 +153,12 @@ impl Launcher {
 
     /// Defines `sf_stop` for the tree that carries `marker`.
     pub(crate) fn stopper(&self, marker: &str) -> Script {
-        self.located().var("sf_marker", marker).var("sf_proc", "/proc").then(include_str!("sh/stop.sh"))
+        let script = self.located().var("sf_marker", marker).var("sf_proc", "/proc").then(include_str!("sh/stop.sh"));
+        // The marker of a workspace stands for many wrappers.
+        match self.shell.transport.quirks().detached && marker != self.place.marker {
+            true => script.then(include_str!("sh/stop_below.sh")),
+            false => script,
+        }
     }
 }
 

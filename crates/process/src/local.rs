@@ -9,12 +9,11 @@ use std::process::Stdio;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{self, Poll};
 
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 use futures::stream::{self, Stream, StreamExt};
 use sandfan_core::{Context, Error, Result, TerminalSize, async_trait};
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 use tokio::process::{Child, ChildStdin};
-use tokio_util::io::ReaderStream;
 
 use crate::{BOOT, Channel, Frame, Quirks, Resize, Transport};
 
@@ -36,7 +35,8 @@ pub const REPOSITORY_VARIABLES: &[&str] = &[
 ];
 
 const SH: &str = "/bin/sh";
-const READ_BYTES: usize = 128 * 1024;
+/// The size of a quiet stream's reads, and of a busy one's.
+const READ_BYTES: (usize, usize) = (4 * 1024, 512 * 1024);
 
 /// The host as a [`Transport`]. Shells inherit this process's environment, except for
 /// [`REPOSITORY_VARIABLES`].
@@ -67,7 +67,7 @@ impl Transport for Local {
         let (reader, writer) = pty.into_split();
         let terminal = Terminal(Arc::new(Mutex::new(writer)));
         // Linux reports the end of a terminal as an error.
-        let output = frames(reader, Frame::Stdout).take_while(|frame| std::future::ready(frame.is_ok()));
+        let output = frames(reader, Frame::Stdout, |_| {}).take_while(|frame| std::future::ready(frame.is_ok()));
         Ok(Channel::new(terminal.clone(), stream::select(output, exit_frame(child))).with_resize(terminal))
     }
 
@@ -89,13 +89,32 @@ impl Channel {
         else {
             return Err(Error::other("a child process has no pipes"));
         };
-        let output = stream::select(frames(stdout, Frame::Stdout), frames(stderr, Frame::Stderr));
+        let output = stream::select(frames(stdout, Frame::Stdout, widen), frames(stderr, Frame::Stderr, widen));
         Ok(Self::new(Pipe(Some(stdin)), stream::select(output, exit_frame(child))))
     }
 }
 
-fn frames(reader: impl AsyncRead, frame: fn(Bytes) -> Frame) -> impl Stream<Item = Result<Frame>> {
-    ReaderStream::with_capacity(reader, READ_BYTES).map(move |read| read.map(frame).context(|| "cannot read a pipe"))
+/// `on_busy` is called when the output fills a pipe of the usual size.
+fn frames<R: AsyncRead + Unpin>(
+    reader: R,
+    frame: fn(Bytes) -> Frame,
+    on_busy: fn(&R),
+) -> impl Stream<Item = Result<Frame>> {
+    stream::try_unfold((reader, READ_BYTES.0), move |(mut reader, size)| async move {
+        let mut buffer = BytesMut::with_capacity(size);
+        let length = reader.read_buf(&mut buffer).await.context(|| "cannot read a pipe")?;
+        let next = (length * 4).clamp(READ_BYTES.0, READ_BYTES.1);
+        if size < next && next >= READ_BYTES.1 / 2 {
+            on_busy(&reader);
+        }
+        Ok((length > 0).then(|| (frame(buffer.freeze()), (reader, next))))
+    })
+}
+
+/// Saves wake-ups. Only busy pipes get this, since a user's pipes share one allowance.
+fn widen(_pipe: &impl AsFd) {
+    #[cfg(target_os = "linux")]
+    rustix::pipe::fcntl_setpipe_size(_pipe, READ_BYTES.1).ok();
 }
 
 fn exit_frame(mut child: Child) -> impl Stream<Item = Result<Frame>> {

@@ -73,6 +73,8 @@ struct Running {
     idle_timeout: Option<Duration>,
     overdue_at: Option<Instant>,
     stopped: Option<Stopped>,
+    /// Whether its whole tree is known to be dead.
+    is_dead: bool,
     heard: Vec<String>,
 }
 
@@ -132,6 +134,7 @@ impl Attempt {
                 .or(command.get_timeout().map(|limit| limit.saturating_add(OVERDUE)))
                 .and_then(|limit| Instant::now().checked_add(limit)),
             stopped: begun.and(self.earlier.progress.stopped),
+            is_dead: false,
             heard: Vec::new(),
         };
         let end = self.follow(&mut running).await;
@@ -146,7 +149,7 @@ impl Attempt {
         };
         // None of the command's children may write what the branch would then lack. One that is out of
         // reach goes on, for a later runner.
-        if (phase == Phase::Run || running.stopped.is_some() || end.is_err()) && !outcome.is_cut_off() {
+        if (phase == Phase::Run || running.stopped.is_some() || end.is_err()) && !running.is_dead && !outcome.is_cut_off() {
             self.stop(&running.job).await.ok();
         }
         let transcript = &running.stdout.transcript;
@@ -202,6 +205,7 @@ impl Attempt {
             last_call = is_asked.then(|| (Instant::now() + LAST_WORDS, why));
             if !is_asked {
                 self.stop(&running.job).await?;
+                running.is_dead = true;
             }
         }
     }

@@ -128,4 +128,9 @@ if [ "$sf_result" != "$sf_base" ]; then
     [ ! -f "$sf_file" ] || { ln -s "$sf_file" "$sf_tmp/lfs-$sf_oid" && set -- "$@" "lfs-$sf_oid"; } || exit
   done
 fi
-cd "$sf_tmp" && wc -c "$@" && echo && cat "$@"
+cd "$sf_tmp" && sf_sizes=$(wc -c "$@") || exit
+sf_total=${sf_sizes% *}
+sf_total=${sf_total##*[!0-9]}
+[ "$sf_total" -le "$sf_max_transfer" ] ||
+  sf_fail too_large "the change takes $sf_total bytes, and the limit is $sf_max_transfer: have git ignore large files, or name them as artifacts"
+printf '%s\n\n' "$sf_sizes" && cat "$@"

@@ -18,10 +18,14 @@ sf_marked() {
   fi
 }
 
+# May set sf_stats to the only files that sf_table needs.
+sf_narrow() { false; }
+
 # Prints pid:parent:group:session for each process but zombies.
 sf_table() {
   if [ -r "$sf_proc/self/stat" ]; then
-    cat "$sf_proc"/[0-9]*/stat 2>/dev/null |
+    # shellcheck disable=SC2086
+    { cd "$sf_proc" && cat ${sf_stats:-[0-9]*/stat}; } 2>/dev/null |
       LC_ALL=C sed -n 's/^\([0-9]*\) (.*) [^ZX] \([0-9]*\) \([0-9]*\) \([0-9]*\) .*/\1:\2:\3:\4/p'
   else
     ps ax -o pid= -o ppid= -o pgid= -o stat= | sed -n 's/^ *\([0-9]*\)  *\([0-9]*\)  *\([0-9]*\)  *[^Z ].*/\1:\2:\3:\3/p'
@@ -40,7 +44,8 @@ sf_scan() {
   sf_known="$sf_known $(sf_marked)"
   case $sf_known in *'whole ') sf_known=${sf_known%whole } ;; *) sf_fail other "cannot list processes" ;; esac
   case $sf_known$sf_orphaned in *[0-9]*) ;; *) return ;; esac
-  sf_rows=$(sf_table) && [ -n "$sf_rows" ] || sf_fail other "cannot list processes"
+  if sf_narrow; then [ -n "$sf_stats" ] || return 0; else sf_stats=''; fi
+  sf_rows=$(sf_table) && [ -n "$sf_rows$sf_stats" ] || sf_fail other "cannot list processes"
   sf_spared=" $sf_helpers "
   sf_grew=1
   while [ -n "$sf_grew" ]; do
