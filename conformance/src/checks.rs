@@ -25,13 +25,17 @@ macro_rules! ensure_eq {
 }
 
 /// Defines a module's `checks()`. A function that is not listed is dead code, so none is forgotten.
+/// After a name comes how many workspaces of its own the check makes, if any.
 macro_rules! checks {
-    ($($name:ident),* $(,)?) => {
+    ($($name:ident $(: $count:literal $(or $other:literal with $capability:ident)?)?),* $(,)?) => {
         pub(super) fn checks() -> Vec<$crate::checks::Check> {
             let group = module_path!().rsplit("::").next().unwrap_or_default();
             vec![$($crate::checks::Check {
                 name: format!("{group}/{}", stringify!($name)),
                 run: |cx| Box::pin($name(cx)),
+                workspaces: |_has| [
+                    $($(_has.has(sandfan_core::Capability::$capability).then_some($other),)? Some($count),)? Some(0)
+                ].into_iter().flatten().next().unwrap_or_default(),
             }),*]
         }
     };
@@ -51,26 +55,31 @@ mod work_out;
 
 use futures::future::BoxFuture;
 use sandfan_core::text::shorten;
+use sandfan_core::{Capabilities, Error};
 
 use crate::context::Cx;
 
 pub(crate) struct Check {
     pub(crate) name: String,
     pub(crate) run: fn(Cx) -> BoxFuture<'static, Outcome>,
+    /// The most workspaces that it makes, besides the shared one.
+    pub(crate) workspaces: fn(&Capabilities) -> usize,
 }
 
 /// Why a check ended without passing.
 pub(crate) enum Stop {
     Failed(String),
+    /// An operation that should have worked did not. The account may be to blame.
+    Error(Error),
     Skipped(String),
     Unsupported,
 }
 
 pub(crate) type Outcome<T = ()> = Result<T, Stop>;
 
-impl From<sandfan_core::Error> for Stop {
-    fn from(error: sandfan_core::Error) -> Self {
-        Self::Failed(format!("{error:#}"))
+impl From<Error> for Stop {
+    fn from(error: Error) -> Self {
+        Self::Error(error)
     }
 }
 

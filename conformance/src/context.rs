@@ -1,97 +1,46 @@
-//! What a check works with, and the record of what it made.
+//! What a check works with.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
+use std::time::Instant;
 
-use futures::FutureExt;
-use futures::future::{BoxFuture, Shared};
-use sandfan_core::{
-    AnyProvider, AnyWorkspace, Cancel, Error, Gpu, Provider, Result, Source, Spec, WorkspaceId, random_token,
-};
+use sandfan_core::{AnyProvider, AnyWorkspace, Command, Gpu, Result, SnapshotTag, Source, Spec, Workspace};
 use tokio::sync::OnceCell;
 
 use crate::fixture::Fixture;
+use crate::ledger::{Creation, Ledger};
+use crate::owner::{AGENT, Owner};
 
-type Creation = Shared<BoxFuture<'static, Result<AnyWorkspace>>>;
-
-/// Things to remove. Each is recorded before it is made.
-#[derive(Default)]
-struct Made {
-    workspaces: Vec<(WorkspaceId, Option<Creation>)>,
-    snapshots: Vec<String>,
-    fixtures: Vec<Fixture>,
-}
-
-#[derive(Default)]
-struct Ledger {
-    made: Mutex<Made>,
-    closing: Cancel,
-}
-
-impl Ledger {
-    fn made(&self) -> MutexGuard<'_, Made> {
-        self.made.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// The create runs in a task of its own, so that an interrupted check can wait for it to settle.
-    fn create(&self, provider: &AnyProvider, spec: Spec) -> Creation {
-        let (provider, id) = (provider.clone(), spec.get_id().clone());
-        let spec = spec.cancel_with(self.closing.clone());
-        let task = tokio::spawn(async move { provider.create(&spec).await });
-        let creation = task.map(|joined| joined.unwrap_or_else(|_| Err(Error::other("the provider panicked"))));
-        let creation = creation.boxed().shared();
-        self.made().workspaces.push((id, Some(creation.clone())));
-        creation
-    }
-
-    /// Removes everything, and describes what would not go.
-    async fn close(&self, provider: &AnyProvider) -> Vec<String> {
-        self.closing.cancel();
-        let Made { workspaces, snapshots, fixtures } = std::mem::take(&mut *self.made());
-        let remove = workspaces.into_iter().map(async |(id, creation)| {
-            futures::future::OptionFuture::from(creation).await;
-            provider.remove(&id).await.err().map(|error| format!("workspace {id}: {error:#}"))
-        });
-        let mut leftovers: Vec<_> = futures::future::join_all(remove).await.into_iter().flatten().collect();
-        for (store, name) in
-            provider.snapshots().into_iter().flat_map(|store| snapshots.iter().map(move |name| (store, name)))
-        {
-            leftovers.extend(store.remove(name).await.err().map(|error| format!("snapshot {name}: {error:#}")));
-        }
-        drop(fixtures);
-        leftovers
-    }
-}
+/// How many commands are timed.
+const TIMED_COMMANDS: usize = 10;
 
 /// What all the checks of a run share.
 pub(crate) struct Run {
     provider: AnyProvider,
     gpu: Option<Gpu>,
     reachable: Option<String>,
-    owner: String,
-    ledger: Ledger,
+    pub(crate) owner: Owner,
+    pub(crate) ledger: Ledger,
     fixture: OnceCell<Fixture>,
     workspace: OnceCell<Creation>,
-    leftovers: Mutex<Vec<String>>,
 }
 
 impl Run {
     pub(crate) fn new(provider: AnyProvider, gpu: Option<Gpu>, reachable: Option<String>) -> Self {
-        let (ledger, fixture, workspace, leftovers) = Default::default();
-        Self {
-            provider,
-            gpu,
-            reachable,
-            owner: format!("conformance {}", random_token(8)),
-            ledger,
-            fixture,
-            workspace,
-            leftovers,
-        }
+        let (ledger, owner, (fixture, workspace)) = (Ledger::new(provider.clone()), Owner::new(), Default::default());
+        Self { provider, gpu, reachable, owner, ledger, fixture, workspace }
     }
 
-    pub(crate) async fn finish(&self) -> Vec<String> {
-        let last = self.ledger.close(&self.provider).await;
-        [std::mem::take(&mut *self.leftovers.lock().unwrap_or_else(PoisonError::into_inner)), last].concat()
+    /// The seconds that each of some trivial commands takes in the shared workspace, if there is one.
+    pub(crate) async fn time_commands(&self) -> Result<Vec<f64>> {
+        let (Some(workspace), mut seconds) = (self.workspace.get().and_then(Creation::peek), Vec::new()) else {
+            return Ok(Vec::new());
+        };
+        for _ in 0..TIMED_COMMANDS {
+            let started = Instant::now();
+            workspace.clone()?.exec(&Command::new("true")).await?;
+            seconds.push(started.elapsed().as_secs_f64());
+        }
+        Ok(seconds)
     }
 }
 
@@ -99,12 +48,12 @@ impl Run {
 #[derive(Clone)]
 pub(crate) struct Cx {
     run: Arc<Run>,
-    ledger: Arc<Ledger>,
+    pub(crate) ledger: Arc<Ledger>,
 }
 
 impl Cx {
     pub(crate) fn new(run: Arc<Run>) -> Self {
-        Self { run, ledger: Arc::default() }
+        Self { ledger: Ledger::new(run.provider.clone()).into(), run }
     }
 
     pub(crate) fn provider(&self) -> &AnyProvider {
@@ -121,30 +70,35 @@ impl Cx {
 
     /// The standard repository. No check may change it.
     pub(crate) async fn standard_repo(&self) -> Result<&Fixture> {
-        self.run.fixture.get_or_try_init(|| Fixture::repository("")).await
+        self.run.fixture.get_or_try_init(|| Fixture::repository(&self.run.owner, "")).await
     }
 
     /// A repository of this check's own: the standard one, then `script`.
     pub(crate) async fn repo(&self, script: &'static str) -> Result<Fixture> {
-        let fixture = Fixture::repository(script).await?;
-        self.ledger.made().fixtures.push(fixture.clone());
+        let fixture = Fixture::repository(&self.run.owner, script).await?;
+        self.ledger.keep(fixture.clone());
         Ok(fixture)
+    }
+
+    /// An empty folder of this check's own, then `script`.
+    pub(crate) async fn folder(&self, script: &'static str) -> Result<Fixture> {
+        Fixture::folder(&self.run.owner, script).await.inspect(|fixture| self.ledger.keep(fixture.clone()))
     }
 
     /// The workspace that many checks share. They leave its tracked files and its history alone.
     pub(crate) async fn shared(&self) -> Result<AnyWorkspace> {
         let spec = self.owned(self.standard_repo().await?.head());
-        self.run.workspace.get_or_init(async || self.run.ledger.create(self.provider(), spec)).await.clone().await
+        self.run.workspace.get_or_init(async || self.run.ledger.create(spec)).await.clone().await
     }
 
     fn owned(&self, source: Source) -> Spec {
-        Spec::new(source).id(WorkspaceId::generate(&self.run.owner)).agent("conformance")
+        Spec::new(source).id(self.run.owner.new_id()).agent(AGENT)
     }
 
     /// A spec whose id is removed at the end of the check, whoever creates it.
     pub(crate) fn spec(&self, source: Source) -> Spec {
         let spec = self.owned(source);
-        self.ledger.made().workspaces.push((spec.get_id().clone(), None));
+        self.ledger.expect(spec.get_id());
         spec
     }
 
@@ -153,8 +107,7 @@ impl Cx {
     }
 
     pub(crate) async fn create(&self, spec: &Spec) -> Result<AnyWorkspace> {
-        self.ledger.made().workspaces.retain(|(id, creation)| id != spec.get_id() || creation.is_some());
-        self.ledger.create(self.provider(), spec.clone()).await
+        self.ledger.create(spec.clone()).await
     }
 
     /// A workspace of this check's own.
@@ -167,12 +120,18 @@ impl Cx {
         self.create(&self.standard_spec().await?).await
     }
 
-    pub(crate) fn remove_later(&self, snapshot: &str) {
-        self.ledger.made().snapshots.push(snapshot.into());
+    /// A tag of the greatest length, by which the run knows its snapshot.
+    pub(crate) fn snapshot_tag(&self) -> Result<SnapshotTag> {
+        self.run.owner.new_tag()
     }
 
-    pub(crate) async fn finish(&self) {
-        let leftovers = self.ledger.close(self.provider()).await;
-        self.run.leftovers.lock().unwrap_or_else(PoisonError::into_inner).extend(leftovers);
+    pub(crate) fn remove_later(&self, snapshot: &str) {
+        self.ledger.expect_snapshot(snapshot);
+    }
+
+    /// The vendor's words, if the check has had to wait for room in the account.
+    pub(crate) fn queued(&self) -> Option<String> {
+        let shared_is_pending = self.run.workspace.get().is_some_and(|creation| creation.peek().is_none());
+        self.ledger.tally().queued.or(self.run.ledger.tally().queued.filter(|_| shared_is_pending))
     }
 }

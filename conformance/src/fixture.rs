@@ -7,6 +7,8 @@ use sandfan_core::{Context, Payload, Result, Source};
 use sandfan_process::{Local, Script, Shell};
 use tempfile::TempDir;
 
+use crate::owner::Owner;
+
 /// The user's own git settings must not change what the checks expect.
 const PLAIN_GIT: &str = r#"
     set -e
@@ -37,27 +39,27 @@ const STANDARD: &str = r#"
 
 /// A temporary folder with `repo` in it. Clones share it.
 #[derive(Clone)]
-pub(crate) struct Fixture(Arc<TempDir>);
+pub(crate) struct Fixture(Arc<TempDir>, Owner);
 
 impl Fixture {
     /// An empty folder, then `script`.
-    pub(crate) async fn folder(script: &'static str) -> Result<Self> {
-        let top = tempfile::Builder::new().prefix("sandfan-conformance-").tempdir();
-        let fixture = Self(Arc::new(top.context(|| "cannot make a temporary folder (see TMPDIR)")?));
+    pub(crate) async fn folder(owner: &Owner, script: &'static str) -> Result<Self> {
+        let top = tempfile::tempdir_in(owner.folder()?);
+        let fixture = Self(Arc::new(top.context(|| "cannot make a temporary folder (see TMPDIR)")?), owner.clone());
         fixture.sh(script).await?;
         Ok(fixture)
     }
 
     /// The standard repository, then `script`.
-    pub(crate) async fn repository(script: &'static str) -> Result<Self> {
-        let fixture = Self::folder(STANDARD).await?;
+    pub(crate) async fn repository(owner: &Owner, script: &'static str) -> Result<Self> {
+        let fixture = Self::folder(owner, STANDARD).await?;
         fixture.sh(script).await?;
         Ok(fixture)
     }
 
     /// A clone that shares no objects with this repository, then `script`.
     pub(crate) async fn cloned(&self, script: &'static str) -> Result<Self> {
-        let clone = Self::folder("").await?;
+        let clone = Self::folder(&self.1, "").await?;
         let copy = r#"git clone -q --no-local "$origin" . 2>/dev/null && configure"#;
         clone.run(Script::new(copy).then(script).var("origin", self.path())).await?;
         Ok(clone)

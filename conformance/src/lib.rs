@@ -18,9 +18,13 @@
 mod checks;
 mod context;
 mod fixture;
+mod ledger;
+mod owner;
 pub mod reference;
+mod remains;
 mod report;
 mod suite;
 
-pub use report::{CheckResult, CheckStatus, Report};
+pub use remains::Remains;
+pub use report::{CheckResult, CheckStatus, Latencies, Latency, Report};
 pub use suite::Suite;

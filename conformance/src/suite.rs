@@ -3,11 +3,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures::{FutureExt, StreamExt};
-use sandfan_core::{AnyProvider, Cancel, Gpu, Provider};
+use sandfan_core::{AnyProvider, Cancel, Error, ErrorKind, Gpu, Provider, Result};
 
 use crate::checks::{self, Check, Stop};
 use crate::context::{Cx, Run};
-use crate::{CheckResult, CheckStatus, Report};
+use crate::ledger::Tally;
+use crate::{CheckResult, CheckStatus, Latencies, Latency, Remains, Report, owner};
 
 /// One run of the checks against one provider.
 #[derive(Debug)]
@@ -79,26 +80,59 @@ impl Suite {
         self.chosen().map(|check| check.name).collect()
     }
 
+    /// The most workspaces that a run creates, over its whole length. It does no I/O.
+    pub fn workspaces(&self) -> usize {
+        let capabilities = self.provider.capabilities();
+        self.chosen()
+            .map(|check| (check.workspaces)(&capabilities))
+            .reduce(|sum, more| sum + more)
+            .map_or(0, |own| own + 1)
+    }
+
     fn chosen(&self) -> impl Iterator<Item = Check> {
         checks::all().into_iter().filter(|check| check.name.contains(&self.filter))
     }
 
-    /// Runs the checks, and calls `on_result` as each one ends. Dropping the future can leave
-    /// workspaces behind: use [`cancel_with`](Self::cancel_with) instead.
+    /// Runs the checks, and calls `on_result` as each one ends. It then removes what it made, and asks
+    /// the provider whether anything remains.
+    ///
+    /// Dropping the future leaves the removal to background tasks, which need the runtime to live on.
+    /// [`cancel_with`](Self::cancel_with) waits for it.
     pub async fn run(self, mut on_result: impl FnMut(&CheckResult)) -> Report {
         let run = Arc::new(Run::new(self.provider.clone(), self.gpu.clone(), self.reachable.clone()));
-        let running = self
-            .chosen()
-            .enumerate()
-            .map(|(index, check)| self.run_one(&run, check).map(move |result| (index, result)));
+        let running =
+            self.chosen().enumerate().map(|(index, check)| self.run_one(&run, check).map(move |ended| (index, ended)));
         let running = futures::stream::iter(running.collect::<Vec<_>>()).buffer_unordered(self.parallel);
-        let mut results: Vec<_> = running.inspect(|(_, result)| on_result(result)).collect().await;
+        let mut results: Vec<_> = running.inspect(|(_, ended)| on_result(&ended.result)).collect().await;
         results.sort_by_key(|(index, _)| *index);
-        let checks = results.into_iter().map(|(_, result)| result).collect();
-        Report { provider: self.provider.kind().into(), checks, leftovers: run.finish().await }
+
+        let commands = tokio::time::timeout(self.timeout, self.cancel.unless(run.time_commands())).await;
+        let (mut leftovers, mut tallies, mut checks) = (run.ledger.close().await, vec![run.ledger.tally()], Vec::new());
+        for (_, ended) in results {
+            checks.push(ended.result);
+            tallies.push(ended.tally);
+            leftovers.extend(ended.leftovers);
+        }
+        if leftovers.is_empty() {
+            let listed = Remains::of_ended_run(&self.provider, run.owner.token()).await;
+            leftovers = listed.unwrap_or_else(|error| vec![format!("what cannot be listed: {error:#}")]);
+        }
+        let creates = Vec::from_iter(tallies.iter().flat_map(|tally| tally.created.values().copied()));
+        Report {
+            provider: self.provider.kind().into(),
+            checks,
+            latency: Latencies {
+                create: Latency::of(creates.iter().flatten().copied().collect()),
+                exec: commands.ok().and_then(Result::ok).and_then(Latency::of),
+            },
+            workspaces: creates.len(),
+            snapshots: tallies.iter().map(|tally| tally.snapshots).sum(),
+            leftovers,
+            is_shut_out: creates.is_empty() && !self.cancel.is_cancelled(),
+        }
     }
 
-    async fn run_one(&self, run: &Arc<Run>, check: Check) -> CheckResult {
+    async fn run_one(&self, run: &Arc<Run>, check: Check) -> Ended {
         let (cx, started) = (Cx::new(run.clone()), Instant::now());
         let outcome = tokio::select! {
             biased;
@@ -106,16 +140,53 @@ impl Suite {
             outcome = AssertUnwindSafe((check.run)(cx.clone())).catch_unwind() => {
                 outcome.unwrap_or_else(|_| Err(Stop::Failed("the provider panicked".into())))
             }
-            () = tokio::time::sleep(self.timeout) => Err(Stop::Failed(format!("no result in {:?}", self.timeout))),
+            () = tokio::time::sleep(self.timeout) => Err(match cx.queued() {
+                Some(why) => Stop::Skipped(format!("the account had no room in time: {why}")),
+                None => Stop::Failed(format!("no result in {:?}", self.timeout)),
+            }),
         };
         let seconds = started.elapsed().as_millis() as f64 / 1000.0;
-        cx.finish().await;
+        let (leftovers, tally) = (cx.ledger.close().await, cx.ledger.tally());
         let (status, reason) = match outcome {
             Ok(()) => (CheckStatus::Passed, None),
+            Err(Stop::Error(error)) if is_the_accounts(&check, &error) => {
+                (CheckStatus::Skipped, Some(format!("the account does not allow it: {}", error.message())))
+            }
+            Err(Stop::Error(error)) => (CheckStatus::Failed, Some(format!("{error:#}"))),
             Err(Stop::Failed(reason)) => (CheckStatus::Failed, Some(reason)),
             Err(Stop::Skipped(reason)) => (CheckStatus::Skipped, Some(reason)),
             Err(Stop::Unsupported) => (CheckStatus::Unsupported, None),
         };
-        CheckResult { name: check.name, status, reason, seconds }
+        let result = CheckResult { name: check.name, status, reason, seconds, workspaces: tally.created.len() };
+        Ended { result, tally, leftovers }
     }
+
+    /// Lists what earlier runs have left on the provider. A run that is going on is left out if it
+    /// shares our temporary folder; one on another machine cannot be told from a dead one.
+    pub async fn remains(&self) -> Result<Remains> {
+        Remains::find(&self.provider, |token| !owner::is_live(token)).await
+    }
+
+    /// Removes the [`remains`](Self::remains), and the temporary folders of dead runs. Returns what it removed.
+    pub async fn clean_up(&self) -> Result<Remains> {
+        let remains = self.remains().await?;
+        remains.remove(&self.provider).await?;
+        let folders = std::fs::read_dir(std::env::temp_dir()).into_iter().flatten().flatten().map(|entry| entry.path());
+        for folder in folders.filter(|path| owner::of_folder(path).is_some_and(|token| !owner::is_live(token))) {
+            std::fs::remove_dir_all(folder).ok();
+        }
+        Ok(remains)
+    }
+}
+
+struct Ended {
+    result: CheckResult,
+    tally: Tally,
+    leftovers: Vec<String>,
+}
+
+/// A vendor can refuse an account a machine or a feature. No plan excuses a workspace from the five verbs.
+fn is_the_accounts(check: &Check, error: &Error) -> bool {
+    let is_optional = error.operation() == Some("create") || check.name.starts_with("capability/");
+    error.kind() == ErrorKind::Quota || (error.kind() == ErrorKind::Unsupported && is_optional)
 }

@@ -8,8 +8,10 @@ use sandfan_core::{Cancel, Provider};
 async fn passes_the_suite() {
     let root = tempfile::tempdir().unwrap();
     let suite = Suite::new(ReferenceProvider::new(root.path())).parallel(8);
-    let report =
-        suite.filter(std::env::var("SANDFAN_CHECKS").unwrap_or_default()).run(|check| println!("{check}")).await;
+    let suite = suite.filter(std::env::var("SANDFAN_CHECKS").unwrap_or_default());
+    let (planned, report) = (suite.workspaces(), suite.run(|check| println!("{check}")).await);
+    // The creates that it cancels and drops are not counted.
+    assert!((report.workspaces..=report.workspaces + 2).contains(&planned), "{planned} were planned: {report}");
     assert!(report.passed() && report.count(CheckStatus::Skipped) == 0, "{report}");
     assert_eq!(root.path().read_dir().unwrap().count(), 0);
 }
@@ -23,4 +25,20 @@ async fn an_interrupted_run_removes_what_it_made() {
     assert!(report.count(CheckStatus::Skipped) > 50, "{report}");
     assert_eq!(provider.list().await.unwrap(), []);
     assert_eq!(root.path().read_dir().unwrap().count(), 0);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_suite_that_is_dropped_still_cleans_up() {
+    let (root, enough) = (tempfile::tempdir().unwrap(), Cancel::new());
+    let provider = ReferenceProvider::new(root.path());
+    let run = Suite::new(provider.clone())
+        .parallel(16)
+        .run(|check| _ = check.name.contains("twice").then(|| enough.cancel()));
+    assert!(enough.unless(async { Ok(run.await) }).await.is_err());
+    let is_clean = async {
+        while !provider.list().await.unwrap().is_empty() {
+            tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+        }
+    };
+    tokio::time::timeout(std::time::Duration::from_secs(60), is_clean).await.unwrap();
 }

@@ -11,6 +11,7 @@ mod sdk;
 mod server;
 mod set_up;
 mod sshd;
+mod suite;
 mod tools;
 
 pub use cloud::{cloud_table, emulate};
@@ -22,4 +23,5 @@ pub use project::{Project, Ran, wait_until};
 pub use sdk::Sdk;
 pub use set_up::check_shared_set_up;
 pub use sshd::{Relay, Sshd};
+pub use suite::{Row, conform};
 pub use tools::{MODEL_SERVER, ModelServer, agent_program, claude_environment, claude_wheel, left_out, tools_dir};

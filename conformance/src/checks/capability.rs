@@ -22,6 +22,9 @@ fn has(cx: &Cx, capability: Capability) -> bool {
 /// Creates the workspace, or else checks that the spec is refused and ends the check.
 async fn create_with(cx: &Cx, capability: Capability, spec: Spec) -> Outcome<AnyWorkspace> {
     if has(cx, capability) {
+        cx.provider()
+            .validate(&spec)
+            .map_err(|error| Stop::Failed(format!("`{capability}` is declared, but: {error}")))?;
         return Ok(cx.create(&spec).await?);
     }
     ensure_eq!(kind(cx.provider().validate(&spec)), Some(ErrorKind::Unsupported));
@@ -204,7 +207,7 @@ async fn snapshot(cx: Cx) -> Outcome {
     )
     .await?;
     first.files().write(first.files().scratch().join("private"), "private").await?;
-    let tag = format!("check-{}", sandfan_core::random_token(17)).parse()?;
+    let tag = cx.snapshot_tag()?;
     let name = feature(&cx, Capability::Snapshot, first.snapshot())?.take_tagged(&tag).await?;
     cx.remove_later(&name);
     ensure!(name.contains(tag.as_str()), "the name {name} lacks the tag {tag}");

@@ -98,7 +98,7 @@ async fn the_users_checkout_is_untouched(cx: Cx) -> Outcome {
 
 async fn a_plain_folder_needs_no_repository(cx: Cx) -> Outcome {
     let folder =
-        Fixture::folder("echo one >a.txt; echo '*.log' >.gitignore; echo x >b.log; mkdir d; echo two >d/c.txt").await?;
+        cx.folder("echo one >a.txt; echo '*.log' >.gitignore; echo x >b.log; mkdir d; echo two >d/c.txt").await?;
     let workspace = cx.start(Source::Directory(folder.path())).await?;
     ensure_eq!(sh(&workspace, "ls; cat d/c.txt; echo more >>a.txt").await?, "a.txt\nd\ntwo");
     let diff = workspace.fetch_diff().await?;

@@ -20,6 +20,7 @@ checks![
     a_removed_workspace_is_lost_to_its_handles,
     a_failed_create_leaves_nothing,
     a_cancelled_create_leaves_nothing,
+    a_dropped_create_can_be_removed_for_good,
     an_unsafe_label_is_refused,
     keep_alive_accepts_a_near_time,
     errors_name_the_provider,
@@ -134,6 +135,22 @@ async fn a_cancelled_create_leaves_nothing(cx: Cx) -> Outcome {
         }
     }
     Ok(())
+}
+
+async fn a_dropped_create_can_be_removed_for_good(cx: Cx) -> Outcome {
+    let under_way = Cancel::new();
+    let on_news = under_way.clone();
+    let spec = cx.standard_spec().await?.on_progress(move |news| {
+        if ["starting", "checking"].iter().any(|word| format!("{news:?}").contains(word)) {
+            on_news.cancel();
+        }
+    });
+    under_way.unless(cx.provider().create(&spec)).await.ok();
+    cx.provider().remove(spec.get_id()).await?;
+    // What was under way would have finished by now.
+    cx.fresh().await?;
+    ensure_eq!(kind(cx.provider().attach(spec.get_id()).await), Some(ErrorKind::NotFound));
+    eventually("nothing is listed", async || Ok(!is_listed(&cx, spec.get_id()).await?)).await
 }
 
 async fn an_unsafe_label_is_refused(cx: Cx) -> Outcome {

@@ -12,6 +12,7 @@ pub(crate) const FACTS: Facts = Facts {
     permissions: "is granted every permission that it asks for",
     limits: &["model", "max_turns"],
     needs_counting: true,
+    checks_its_sessions: true,
     ..Facts::UNKNOWN
 };
 

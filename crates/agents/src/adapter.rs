@@ -28,6 +28,10 @@ pub(crate) struct Facts {
     pub(crate) limits: &'static [&'static str],
     /// Whether it has no turn limit of its own, so that its tool calls must be counted.
     pub(crate) needs_counting: bool,
+    /// Whether it prints nothing until it ends.
+    pub(crate) is_silent: bool,
+    /// Whether it finds out by itself that a conversation has gone.
+    pub(crate) checks_its_sessions: bool,
 }
 
 impl Facts {
@@ -40,6 +44,8 @@ impl Facts {
         package: None,
         limits: &[],
         needs_counting: false,
+        is_silent: false,
+        checks_its_sessions: false,
     };
 }
 

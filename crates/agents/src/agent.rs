@@ -102,6 +102,7 @@ impl Agent {
     }
 
     /// See [`without_briefing`](Self::without_briefing).
+    #[doc(hidden)]
     pub fn is_briefed(&self) -> bool {
         self.is_briefed
     }
@@ -163,10 +164,11 @@ impl Agent {
     }
 
     /// Refuses a timeout on silence for an agent that is silent while it works.
+    #[doc(hidden)]
     pub fn check_idle_timeout(&self) -> Result<()> {
-        match self.kind.as_str() {
-            "openclaw" => refuse("this agent prints nothing until it ends: use `timeout`".into()),
-            _ => Ok(()),
+        match self.facts().is_silent {
+            true => refuse("this agent prints nothing until it ends: use `timeout`".into()),
+            false => Ok(()),
         }
     }
 
@@ -176,6 +178,7 @@ impl Agent {
     }
 
     /// How many tool calls it may make under `limits`, if whoever runs it has to count them.
+    #[doc(hidden)]
     pub fn max_tool_calls(&self, limits: &Limits) -> Option<u32> {
         limits.max_turns.filter(|_| self.facts().needs_counting)
     }
@@ -275,8 +278,9 @@ impl Agent {
     }
 
     /// Whether it finds out by itself that a conversation has gone, and then starts a new one.
+    #[doc(hidden)]
     pub fn checks_its_sessions(&self) -> bool {
-        matches!(self.kind.as_str(), "acp" | "hermes")
+        self.facts().checks_its_sessions
     }
 }
 

@@ -31,7 +31,7 @@ impl Adapter for Claude {
             permissions: "edits files, runs any shell command and uses the web without asking, unless `tools` limits it",
             package: Some(Package::Wheel("claude-agent-sdk", "0.2.205", "claude_agent_sdk/_bundled/claude")),
             limits: &["model", "tools", "max_turns", "max_cost"],
-            needs_counting: false,
+            ..Facts::UNKNOWN
         }
     }
 

@@ -17,6 +17,7 @@ impl Adapter for OpenClaw {
             credentials: ANY_SERVICE,
             package: Some(Package::Node("openclaw")),
             limits: &["model"],
+            is_silent: true,
             ..Facts::UNKNOWN
         }
     }

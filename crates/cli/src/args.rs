@@ -1,23 +1,37 @@
 //! The command line.
 
+mod ws;
+
 use std::ffi::OsString;
 use std::num::{NonZeroU32, NonZeroUsize};
-use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Parser, Subcommand};
 use sandfan::runner::Cursor;
 use sandfan::{Gpu, parse_duration};
 
+pub(crate) use self::ws::{Cp, Create, Exec, Shell, Target, Ws};
+
 /// Fan coding agents out over workspaces, and get a git branch for each.
 #[derive(Debug, Parser)]
-#[command(name = "sandfan", version)]
+#[command(
+    name = "sandfan",
+    version,
+    after_help = "Examples:
+  sandfan init
+  sandfan doctor
+  sandfan run --agent claude \"fix the login bug\" \"add /users\"
+  sandfan merge --verify \"cargo test\""
+)]
 pub(crate) struct Args {
     #[command(subcommand)]
     pub(crate) command: Command,
     /// Print one JSON document (for `logs`, JSON Lines).
     #[arg(long, global = true)]
     pub(crate) json: bool,
+    /// Say more on stderr: each step, or with -vv each git command and request too. RUST_LOG overrides it.
+    #[arg(short, long, global = true, action = clap::ArgAction::Count)]
+    pub(crate) verbose: u8,
     /// Marks the process that `--detach` starts.
     #[arg(long, hide = true)]
     pub(crate) as_background: bool,
@@ -32,6 +46,7 @@ pub(crate) enum Command {
   sandfan run plan.toml")]
     Run(Box<Run>),
     /// Show the tasks of a run.
+    #[command(after_help = "Example:\n  sandfan status --json")]
     Status {
         /// The run [default: the latest].
         run: Option<String>,
@@ -40,23 +55,28 @@ pub(crate) enum Command {
     #[command(after_help = "Example:\n  sandfan wait --any --reports --timeout 5m --since \"$cursor\" --json")]
     Wait(Wait),
     /// Show what tasks have reported.
+    #[command(after_help = "Example:\n  sandfan reports api")]
     Reports {
         /// ID, RUN/ID or RUN [default: every task of the latest run].
         task: Option<String>,
     },
     /// Sum a run up, briefly enough to hand to an agent.
+    #[command(after_help = "Example:\n  sandfan summary")]
     Summary {
         /// The run [default: the latest].
         run: Option<String>,
     },
     /// Give a task's agent a message. One that has ended goes on, in the same conversation and on the same branch.
+    #[command(after_help = "Example:\n  sandfan send api \"Add a test for that\"")]
     Send(Send),
     /// Stop a task or a whole run, and save the work.
+    #[command(after_help = "Example:\n  sandfan cancel api")]
     Cancel {
         /// ID, RUN/ID or RUN [default: every task of the live run].
         task: Option<String>,
     },
     /// Go on with a run whose runner has died. No command runs twice.
+    #[command(after_help = "Examples:\n  sandfan resume\n  sandfan resume --failed")]
     Resume(Resume),
     /// Merge a run's branches onto an integration branch, away from your checkout.
     #[command(after_help = "Examples:
@@ -64,22 +84,56 @@ pub(crate) enum Command {
   sandfan merge api docs --squash --resolve claude")]
     Merge(Merge),
     /// Push a run's branches, and open a pull request for each with `gh`.
+    #[command(after_help = "Example:\n  sandfan pr api --draft")]
     Pr(Pr),
     /// Save, then remove, what dead runs have left behind.
     #[command(after_help = "Examples:\n  sandfan gc --dry-run\n  sandfan gc --merged --older-than 30d")]
     Gc(Gc),
     /// Show what a task printed.
+    #[command(after_help = "Example:\n  sandfan logs api --follow")]
     Logs(Logs),
     /// Print a task's work as a patch.
+    #[command(after_help = "Example:\n  sandfan diff api | git apply")]
     Diff {
         /// ID, or RUN/ID.
         task: String,
     },
     /// Work with one workspace by hand.
     #[command(subcommand)]
+    #[command(
+        after_help = "Examples:\n  sandfan ws create --name try\n  sandfan ws exec try -- cargo test\n  sandfan ws destroy try"
+    )]
     Ws(Ws),
     /// Check that a provider keeps the contract. It works from any folder.
+    #[command(
+        after_help = "Examples:\n  sandfan conformance --provider e2b --dry-run\n  sandfan conformance --provider e2b --format junit >report.xml\n  sandfan conformance --provider e2b --cleanup"
+    )]
     Conformance(Conformance),
+    /// Write a sandfan.toml that fits this repository and the agents on this machine.
+    #[command(after_help = "Example:\n  sandfan init")]
+    Init {
+        /// Print it, and write nothing.
+        #[arg(long)]
+        dry_run: bool,
+    },
+    /// Check git, the config, each provider and each agent, and say how to fix what is wrong.
+    #[command(after_help = "Examples:\n  sandfan doctor\n  sandfan doctor --provider modal")]
+    Doctor {
+        /// Count this provider as the default, so that it has to work.
+        #[arg(long)]
+        provider: Option<String>,
+    },
+    /// Print a script that makes a shell complete sandfan's commands.
+    #[command(
+        after_help = "Examples:\n  sandfan completions bash >~/.local/share/bash-completion/completions/sandfan\n  sandfan completions fish >~/.config/fish/completions/sandfan.fish"
+    )]
+    Completions {
+        /// The shell.
+        shell: clap_complete::Shell,
+    },
+    /// Print the JSON Schema of config and plan files, for editors.
+    #[command(after_help = "Example:\n  sandfan schema >sandfan.schema.json")]
+    Schema,
 }
 
 #[derive(Debug, clap::Args)]
@@ -308,130 +362,24 @@ pub(crate) struct Conformance {
     /// A URL that workspaces can reach, to check that one with no network cannot.
     #[arg(long, value_name = "URL")]
     pub(crate) reach: Option<String>,
+    /// How long one check may take, waiting for room in the account included.
+    #[arg(long, value_parser = parse_duration, default_value = "3m")]
+    pub(crate) timeout: Duration,
+    /// The form of the report on stdout.
+    #[arg(long, value_enum, default_value = "text", conflicts_with_all = ["json", "dry_run", "cleanup"])]
+    pub(crate) format: Format,
+    /// Say how many workspaces it would start, or what --cleanup would remove, and change nothing.
+    #[arg(long)]
+    pub(crate) dry_run: bool,
+    /// Run no check, and remove what a killed run has left. A run on another machine counts as killed.
+    #[arg(long, conflicts_with_all = ["filter", "gpu", "reach"])]
+    pub(crate) cleanup: bool,
 }
 
-#[derive(Debug, Subcommand)]
-pub(crate) enum Ws {
-    /// Create a workspace, and print its id.
-    Create(Create),
-    /// Run a command in a workspace, and exit as it does (125 if it cannot be run).
-    Exec(Exec),
-    /// Open a terminal in a workspace.
-    Shell(Shell),
-    /// Copy a file or a folder into or out of a workspace.
-    #[command(after_help = "Examples:\n  sandfan ws cp data.csv try:inputs/\n  sandfan ws cp try:dist ./dist")]
-    Cp(Cp),
-    /// Print the URL of a server in a workspace. Where that takes a tunnel, hold it open.
-    Url {
-        #[command(flatten)]
-        target: Target,
-        /// The server's port.
-        #[arg(value_parser = clap::value_parser!(u16).range(1..))]
-        port: u16,
-    },
-    /// Print an SSH config with which ssh, scp and editors reach a workspace.
-    #[command(after_help = "Example:\n  sandfan ws ssh-config try >try.ssh\n  ssh -F try.ssh sandfan-try")]
-    SshConfig(Target),
-    /// Save a workspace's disk as a checkpoint, and print its name.
-    Checkpoint(Target),
-    /// Put a workspace's disk back as it was at a checkpoint. Its processes end.
-    Restore {
-        #[command(flatten)]
-        target: Target,
-        /// The name that `ws checkpoint` printed.
-        checkpoint: String,
-        /// Do not keep the present state as another checkpoint first.
-        #[arg(long)]
-        discard: bool,
-    },
-    /// Print a workspace's changes as a patch.
-    Diff(Target),
-    /// List workspaces.
-    Ls {
-        /// Ask only this provider.
-        #[arg(long)]
-        provider: Option<String>,
-    },
-    /// Save a workspace's work on a branch, then remove it.
-    Destroy {
-        #[command(flatten)]
-        target: Target,
-        /// Throw the work away.
-        #[arg(long)]
-        discard: bool,
-        /// Go ahead although the workspace was not made for this repository, and may be in use.
-        #[arg(long)]
-        force: bool,
-    },
-}
-
-#[derive(Debug, clap::Args)]
-pub(crate) struct Target {
-    /// A workspace's id or name, or a task.
-    pub(crate) id: String,
-    /// Its provider, for a workspace that this repository has no record of.
-    #[arg(long)]
-    pub(crate) provider: Option<String>,
-}
-
-#[derive(Debug, clap::Args)]
-pub(crate) struct Create {
-    /// The provider [default: that of the config].
-    #[arg(long)]
-    pub(crate) provider: Option<String>,
-    /// Who will work there. Work is saved on the branch agent/AGENT/NAME.
-    #[arg(long, default_value = "shell")]
-    pub(crate) agent: String,
-    /// A name to use in place of the id.
-    #[arg(long)]
-    pub(crate) name: Option<String>,
-    #[command(flatten)]
-    pub(crate) base: Base,
-    /// A GPU: A100, H100:2, or a count.
-    #[arg(long)]
-    pub(crate) gpu: Option<Gpu>,
-    /// How long it must last, where workspaces expire: 30m, 8h.
-    #[arg(long, value_parser = parse_duration)]
-    pub(crate) lifetime: Option<Duration>,
-    /// A port that `ws url` must be able to reach. May be repeated.
-    #[arg(long)]
-    pub(crate) port: Vec<u16>,
-}
-
-#[derive(Debug, clap::Args)]
-pub(crate) struct Exec {
-    #[command(flatten)]
-    pub(crate) target: Target,
-    /// Stop the command after this long, and exit with 124.
-    #[arg(long, value_parser = parse_duration)]
-    pub(crate) timeout: Option<Duration>,
-    /// The working directory, from the root of the work tree.
-    #[arg(long)]
-    pub(crate) cwd: Option<PathBuf>,
-    /// A variable of yours to pass on. May be repeated.
-    #[arg(long, value_name = "NAME")]
-    pub(crate) env: Vec<String>,
-    /// The program and its arguments, after `--`.
-    #[arg(required = true, trailing_var_arg = true)]
-    pub(crate) argv: Vec<OsString>,
-}
-
-#[derive(Debug, clap::Args)]
-pub(crate) struct Shell {
-    #[command(flatten)]
-    pub(crate) target: Target,
-    /// A program to run in place of the shell, after `--`.
-    #[arg(trailing_var_arg = true)]
-    pub(crate) argv: Vec<OsString>,
-}
-
-#[derive(Debug, clap::Args)]
-pub(crate) struct Cp {
-    /// A path on this machine, or ID:PATH in a workspace.
-    pub(crate) from: OsString,
-    /// The other of the two.
-    pub(crate) to: OsString,
-    /// The workspace's provider, if this repository has no record of it.
-    #[arg(long)]
-    pub(crate) provider: Option<String>,
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+pub(crate) enum Format {
+    Text,
+    Json,
+    Junit,
+    Markdown,
 }

@@ -8,6 +8,7 @@ mod look;
 mod reports;
 mod resume;
 mod run;
+mod set_up;
 mod steer;
 mod wait;
 mod ws;
@@ -15,7 +16,7 @@ mod ws;
 use crate::args::{Args, Command};
 use crate::exit::Exit;
 
-pub(crate) async fn dispatch(Args { command, json, as_background }: Args) -> Exit {
+pub(crate) async fn dispatch(Args { command, json, as_background, .. }: Args) -> Exit {
     match command {
         Command::Run(args) if args.detach && !as_background => crate::background::start(),
         Command::Send(args) if args.detach && !as_background => crate::background::start(),
@@ -34,6 +35,10 @@ pub(crate) async fn dispatch(Args { command, json, as_background }: Args) -> Exi
         Command::Logs(args) => logs::logs(args, json).await,
         Command::Diff { task } => look::diff(&task, json).await,
         Command::Ws(command) => ws::dispatch(command, json).await,
+        Command::Init { dry_run } => set_up::init(dry_run, json).await,
+        Command::Doctor { provider } => set_up::doctor(provider, json).await,
+        Command::Completions { shell } => set_up::completions(shell),
+        Command::Schema => set_up::schema(),
         Command::Conformance(args) => conformance::conformance(args, json).await,
     }
 }

@@ -9,7 +9,7 @@ use std::io::IsTerminal;
 
 use futures::{FutureExt, StreamExt};
 use sandfan::runner::{Event, Phase, Run, RunState, TaskStatus};
-use sandfan::text::one_line;
+use sandfan::text::{counted, one_line};
 
 use self::board::Board;
 pub(crate) use self::steps::Steps;
@@ -79,7 +79,7 @@ async fn show_events(mut run: Run, steps: &Steps) -> RunState {
         }
         let line = match &event {
             Event::RunStarted { tasks, base, .. } => {
-                let count = if tasks.len() == 1 { "1 task".into() } else { format!("{} tasks", tasks.len()) };
+                let count = counted(tasks.len(), "task");
                 Some((Tone::Plain, "run".into(), format!("{}: {count} from {:.7}", run.stored().id(), base)))
             }
             Event::RunResumed { tasks, .. } => {

@@ -27,9 +27,17 @@ fn raise_file_limit() {
     higher.any(|count| setrlimit(Resource::Nofile, Rlimit { current: Some(count), ..files }).is_ok());
 }
 
+fn start_tracing(verbosity: u8) {
+    let ours = ["sandfan=warn", "sandfan=info", "sandfan=debug"][usize::from(verbosity.min(2))];
+    let filter = std::env::var("RUST_LOG").ok().filter(|filter| !filter.is_empty()).unwrap_or(ours.into());
+    // Its complaint about a closed pipe would go to the same pipe, and panic.
+    let logger = tracing_subscriber::fmt().with_writer(std::io::stderr).log_internal_errors(false);
+    logger.with_env_filter(EnvFilter::new(filter)).init();
+}
+
 fn main() -> ExitCode {
     let args = args::Args::parse();
-    tracing_subscriber::fmt().with_env_filter(EnvFilter::from_default_env()).with_writer(std::io::stderr).init();
+    start_tracing(args.verbose);
     raise_file_limit();
     let runtime = match tokio::runtime::Runtime::new() {
         Ok(runtime) => runtime,

@@ -29,6 +29,10 @@ fn reference_kind() -> Kind {
     })
 }
 
+pub(crate) fn registry() -> Registry {
+    Registry::default().with(reference_kind())
+}
+
 pub(crate) async fn repo() -> Result<Repo, Failure> {
     Repo::discover(current_folder()?).await.map_err(|error| match error.message().ends_with("git repository") {
         true => Failure::usage(Error::invalid(format!("{error}: go to one, or make one with `git init` and a commit"))),
@@ -44,15 +48,14 @@ pub(crate) async fn repo_if_any() -> Result<Option<Repo>, Failure> {
     }
 }
 
-fn current_folder() -> Result<PathBuf, Failure> {
+pub(crate) fn current_folder() -> Result<PathBuf, Failure> {
     std::env::current_dir()
         .map_err(|error| Failure::usage(Error::other("cannot find the current folder").with_source(error)))
 }
 
 /// The standard files, and `--provider`.
 pub(crate) fn sources(repo: Option<&Repo>, provider: Option<String>) -> Result<ConfigBuilder> {
-    let builder =
-        Config::builder(repo.map_or(Path::new("."), Repo::root)).registry(Registry::default().with(reference_kind()));
+    let builder = Config::builder(repo.map_or(Path::new("."), Repo::root)).registry(registry());
     Ok(provider.into_iter().fold(builder.standard_files()?, ConfigBuilder::provider))
 }
 

@@ -1,7 +1,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use sandfan_core::{Error, ErrorKind, Jobs, Progress, Result, Spec, WorkspaceId};
+use sandfan_core::{Error, ErrorKind, Jobs, Progress, Result, Source, Spec, WorkspaceId};
 use sandfan_git::{Code, CodeIn};
 use sandfan_process::IdLocks;
 
@@ -89,12 +89,16 @@ impl<V: Vendor> Fleet<V> {
 
     /// [`Provider::attach`](sandfan_core::Provider::attach).
     pub async fn attach(&self, id: &WorkspaceId) -> Result<Sandbox<V>> {
-        self.open(id, self.vendor().reach(id).await?).await
+        let (fleet, spec) = (self.clone(), Spec::new(Source::Empty).id(id.clone()));
+        let reach = |spec: Spec| async move { fleet.vendor().reach(spec.get_id()).await };
+        self.open(id, self.0.turns.see_through(&spec, reach).await?).await
     }
 
-    /// [`Provider::reopen`](sandfan_core::Provider::reopen).
+    /// [`Provider::reopen`](sandfan_core::Provider::reopen). It may rent a machine, so a removal waits for it.
     pub async fn reopen(&self, spec: &Spec) -> Result<Sandbox<V>> {
-        self.open(spec.get_id(), self.0.queue.pass(spec, || self.vendor().reopen(spec)).await?).await
+        let fleet = self.clone();
+        let reopen = |spec: Spec| async move { fleet.0.queue.pass(&spec, || fleet.vendor().reopen(&spec)).await };
+        self.open(spec.get_id(), self.0.turns.see_through(spec, reopen).await?).await
     }
 
     async fn open(&self, id: &WorkspaceId, machine: Option<V::Machine>) -> Result<Sandbox<V>> {

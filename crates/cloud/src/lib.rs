@@ -10,9 +10,9 @@ mod fleet;
 mod flow;
 mod pages;
 mod queue;
+mod renewed;
 mod sandbox;
 pub mod settings;
-mod shared;
 mod tags;
 mod traits;
 mod vendor;
@@ -21,10 +21,11 @@ pub use calls::{RemoteInput, channel_of_calls};
 pub use fleet::Fleet;
 pub use flow::{Relay, read_ahead};
 pub use pages::all_pages;
+pub use renewed::Renewed;
 pub use sandbox::Sandbox;
-pub use shared::{Once, Renewed};
+pub use sandfan_process::Once;
 pub use tags::Tags;
-pub use vendor::{Launched, Machine, Vendor, input_path, lost};
+pub use vendor::{Launched, Machine, Vendor, input_path, lost, may_yet_appear};
 
 #[doc(hidden)]
 pub use sandfan_core as __core;

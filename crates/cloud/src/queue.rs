@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use sandfan_core::{Error, ErrorKind, Progress, Result, Spec};
-use tokio::sync::{Mutex, Notify};
+use tokio::sync::{Mutex, Notify, watch};
 
 /// A deleted machine can hold its place for a while, and others can free a place without our knowing.
 const PAUSES: (Duration, Duration) = (Duration::from_millis(250), Duration::from_secs(15));
@@ -12,6 +12,8 @@ const PAUSES: (Duration, Duration) = (Duration::from_millis(250), Duration::from
 pub(crate) struct Queue {
     line: Mutex<()>,
     freed: Notify,
+    /// What the vendor last said of its limit.
+    refusal: watch::Sender<String>,
 }
 
 fn is_full(error: &Error) -> bool {
@@ -26,12 +28,11 @@ impl Queue {
     {
         if self.line.try_lock().is_ok() {
             match launch().await {
-                Err(error) if is_full(&error) => {
-                    spec.report(Progress::Warning(format!("waiting for room in the account: {}", error.message())));
-                }
+                Err(error) if is_full(&error) => drop(self.refusal.send_replace(error.message().into())),
                 result => return result,
             }
         }
+        spec.report(Progress::Queued(self.refusal.borrow().clone()));
         spec.report(Progress::Step("waiting for room in the account".into()));
         let _first = spec.get_cancel().unless(async { Ok(self.line.lock().await) }).await?;
         let mut pause = PAUSES.0;

@@ -1,14 +1,13 @@
 //! Reading and checking the settings that cloud providers have in common.
 
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::IpAddr;
 use std::path::{Component, Path};
 use std::time::{Duration, SystemTime};
 
 use sandfan_core::{Error, ErrorKind, Result, Secret, Spec, parse_duration};
+pub use sandfan_process::{DEFAULT_IMAGE, check_image};
 use serde::{Deserialize, Deserializer};
 
-/// Debian with git, curl and CA certificates, from Docker's official images.
-pub const DEFAULT_IMAGE: &str = "buildpack-deps:bookworm-scm";
 /// What the names of our snapshots start with.
 pub const SNAPSHOT_PREFIX: &str = "sandfan-snapshot-";
 
@@ -19,7 +18,7 @@ pub const SHORTEN: &str = "shorten the `lifetime`, or the task's `timeout`, whic
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct AllowList {
-    /// CIDR blocks. An IPv4 address is a block of one.
+    /// CIDR blocks. An address is a block of one.
     pub blocks: Vec<String>,
     /// Domains.
     pub domains: Vec<String>,
@@ -29,15 +28,20 @@ impl AllowList {
     /// Sorts the entries.
     pub fn new(entries: &[String]) -> Self {
         let as_block =
-            |entry: &String| entry.parse::<Ipv4Addr>().map_or(entry.clone(), |address| format!("{address}/32"));
+            |entry: &String| entry.parse().map_or(entry.clone(), |address| format!("{address}/{}", width(address)));
         let (blocks, domains) = entries.iter().map(as_block).partition(|entry| entry.contains('/'));
         Self { blocks, domains }
     }
 }
 
+fn width(address: IpAddr) -> u8 {
+    if address.is_ipv4() { 32 } else { 128 }
+}
+
 /// What becomes of a sandbox whose time is up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub enum OnExpiry {
     /// It is paused, which ends the bill for its compute and keeps its work.
@@ -48,6 +52,7 @@ pub enum OnExpiry {
 
 /// The value of a setting, and words for where it came from.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Found {
     /// The value, trimmed. It may be a credential.
     pub value: Secret,
@@ -96,7 +101,9 @@ pub fn check_folder(folder: &Path) -> Result<()> {
 /// Checks the key `allow`.
 pub fn check_allow(entries: &[String]) -> Result<()> {
     let is_valid = |entry: &&String| match entry.split_once('/') {
-        Some((address, bits)) => address.parse::<IpAddr>().is_ok() && bits.parse::<u8>().is_ok(),
+        Some((address, bits)) => {
+            address.parse().is_ok_and(|address| bits.parse().is_ok_and(|bits: u8| bits <= width(address)))
+        }
         None => {
             let is_domain = entry.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_*".contains(&byte));
             !entry.is_empty() && (is_domain || entry.parse::<IpAddr>().is_ok())
@@ -117,20 +124,25 @@ pub fn check_rate(creates_per_second: f64) -> Result<()> {
     }
 }
 
-/// Checks the key `image`.
-pub fn check_image(image: &str) -> Result<()> {
-    match (1..=512).contains(&image.len())
-        && image.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-:/@".contains(&byte))
-    {
-        true => Ok(()),
-        false => Err(Error::invalid("`image` must be an image's name, as in \"node:22\"")),
-    }
-}
-
 /// Refuses a part of a CPU, which `vendor` does not sell.
 pub fn check_whole_cpus(vendor: &str, spec: &Spec) -> Result<()> {
     match spec.get_resources().cpus.is_some_and(|cpus| cpus.fract() != 0.0) {
         true => Err(Error::new(ErrorKind::Unsupported, format!("{vendor} gives whole CPUs: round `cpus` up"))),
         false => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_of_either_family_is_a_block() {
+        let list = AllowList::new(&["10.0.0.1", "2001:db8::1", "example.com"].map(Into::into));
+        assert_eq!(
+            (list.blocks.join(" "), list.domains.join(" ")),
+            ("10.0.0.1/32 2001:db8::1/128".into(), "example.com".into())
+        );
+        assert!(check_allow(&["10.0.0.0/33".into()]).is_err() && check_allow(&["2001:db8::/33".into()]).is_ok());
     }
 }

@@ -44,7 +44,7 @@ pub trait Vendor: Send + Sync + 'static {
 
     /// Returns the machine for the spec's id, and rents it if there is none. It is never dropped
     /// halfway, so it should heed the spec's [`Cancel`](sandfan_core::Cancel) where that leaks
-    /// nothing. If it fails it must leave nothing new. After a retryable
+    /// nothing. If it fails it must leave nothing new, or say that one [`may_yet_appear`]. After a retryable
     /// [`Quota`](ErrorKind::Quota) or rate limit it is called again when there may be room.
     async fn launch(&self, spec: &Spec) -> Result<Launched<Self::Machine>>;
 
@@ -87,6 +87,12 @@ impl<M> Launched<M> {
 /// The error of a machine that has gone.
 pub fn lost() -> Error {
     Error::new(ErrorKind::WorkspaceLost, "the sandbox no longer exists: it was deleted, or its lifetime ran out")
+}
+
+/// Adds a warning to the error of a create that may have been carried out all the same.
+pub fn may_yet_appear(error: Error, id: &WorkspaceId) -> Error {
+    let warning = format!("a sandbox may yet appear, and `sandfan ws destroy --discard --force {id}` removes it");
+    Error::new(error.kind(), format!("{error:#}; {warning}")).with_retryable(error.is_retryable())
 }
 
 /// A new path for [`Transport::store`], which no snapshot takes in.

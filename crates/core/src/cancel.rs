@@ -43,8 +43,17 @@ impl Cancel {
     pub async fn unless<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         tokio::select! {
             biased;
-            () = self.cancelled() => Err(Error::new(ErrorKind::Cancelled, "cancelled")),
+            () = self.cancelled() => Err(cancelled()),
             result = work => result,
         }
     }
+
+    /// Fails with [`ErrorKind::Cancelled`] if the request has been raised.
+    pub fn check(&self) -> Result<()> {
+        if self.is_cancelled() { Err(cancelled()) } else { Ok(()) }
+    }
+}
+
+fn cancelled() -> Error {
+    Error::new(ErrorKind::Cancelled, "cancelled")
 }

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 /// Something that only some providers can do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub enum Capability {
     /// Commands cannot see the host's files or another workspace's.

@@ -13,10 +13,10 @@
 //!
 //! | dropped | effect |
 //! |---|---|
-//! | a workspace, a provider or a [`Job`] | none: attach again by id |
+//! | a workspace, a provider or a [`Job`] | nothing there ends: attach again by id. The last handle closes its [tunnels](Endpoint::tunnelled) |
 //! | a [`Process`], or the last of its parts | its process tree is killed, best effort |
 //! | an `exec` future | the same |
-//! | a `create` future | a partial workspace may remain: [`Provider::remove`] its id, or use [`Spec::cancel_with`] |
+//! | a `create` future | a workspace may remain: [`Provider::remove`] its id, which waits for what was under way, or use [`Spec::cancel_with`] |
 //! | any other future | the operation may or may not have happened, and is safe to repeat |
 
 mod cancel;

@@ -44,6 +44,7 @@ impl Source {
 /// What commands in a workspace may connect to.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub enum Network {
     /// Whatever the backend can reach.
@@ -137,6 +138,8 @@ pub enum Progress {
     Step(String),
     /// Something that the user should know about the result.
     Warning(String),
+    /// The account has no room, in the vendor's words, and the create waits until it has.
+    Queued(String),
 }
 
 /// The workspace to create.

@@ -50,6 +50,11 @@ pub fn one_line(bytes: impl AsRef<[u8]>, max_chars: usize) -> String {
     shorten(&words, max_chars).into_owned()
 }
 
+/// A count with its noun, which takes an `s` unless the count is 1.
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
 /// The end of a message about an unknown name: the nearest of `known`, or else all of them.
 pub fn suggest<'a>(unknown: &str, known: impl IntoIterator<Item = &'a str>) -> String {
     let known: Vec<_> = known.into_iter().collect();

@@ -33,6 +33,7 @@ impl Repo {
     }
 
     /// Like [`create_branch`](Self::create_branch), but tells `note` each name before it is tried.
+    #[doc(hidden)]
     pub async fn create_branch_noting(
         &self,
         wanted: &str,

@@ -36,6 +36,17 @@ impl Default for History {
     }
 }
 
+#[cfg(feature = "schema")]
+impl schemars::JsonSchema for History {
+    fn schema_name() -> std::borrow::Cow<'static, str> {
+        "History".into()
+    }
+
+    fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+        schemars::json_schema!({ "anyOf": [{ "type": "integer", "minimum": 1 }, { "const": "all" }] })
+    }
+}
+
 impl<'de> Deserialize<'de> for History {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         struct Visitor;
@@ -111,6 +122,7 @@ impl CodeIn {
 
     /// Like [`pack`](Self::pack), for a worktree under `worktrees` (relative to the repository's
     /// root). If the source has a repository, its objects stay out and `.worktreeinclude` applies.
+    #[doc(hidden)]
     pub async fn pack_for_worktree(&self, spec: &Spec, worktrees: &Path) -> Result<Code> {
         spec.get_cancel().unless(self.pack_for(spec, Some(worktrees))).await
     }
@@ -173,11 +185,13 @@ impl Code {
     /// The repository whose objects the workspace is to share, if it was
     /// [packed for a worktree](CodeIn::pack_for_worktree). [`Repo::add_worktree`] must then come
     /// before [`install`](Self::install).
+    #[doc(hidden)]
     pub fn shared_repo(&self) -> Option<&Repo> {
         self.packing.linked.then_some(&self.base.repo)
     }
 
     /// The git settings that commands in a worktree need, because the shared config has no identity.
+    #[doc(hidden)]
     pub fn missing_settings(&self) -> &[(&'static str, String)] {
         &self.missing_identity
     }
@@ -194,16 +208,19 @@ impl Code {
     }
 
     /// For a worktree whose files are sure to be the same each time, a text that stands for them.
+    #[doc(hidden)]
     pub fn reuse_key(&self) -> Option<&str> {
         (self.packing.linked && self.parcel.is_plain).then_some(&self.key)
     }
 
     /// The first half of [`install`](Self::install), for a worktree.
+    #[doc(hidden)]
     pub async fn check_out(&self, launcher: &Launcher) -> Result<()> {
         self.unpack(launcher).await.map(drop)
     }
 
     /// The second half.
+    #[doc(hidden)]
     pub async fn add_included_files(&self, launcher: &Launcher) -> Result<()> {
         match &self.included {
             Some(included) if self.packing.linked => included.copy(launcher.layout()).await,

@@ -10,7 +10,7 @@ use sandfan_core::text::one_line;
 use sandfan_core::{Context, Error, ErrorKind, ObjectId, Payload, Result};
 use sandfan_process::{REPOSITORY_VARIABLES, Script};
 
-use crate::FALLBACK_IDENTITY;
+use crate::settings::FALLBACK_IDENTITY;
 
 /// Settings of the user's that would run their programs, start daemons, or make git give up on a
 /// lock that another task holds for a moment. They are passed per command, and never stored.
@@ -143,7 +143,7 @@ impl Git {
     /// Runs the command, with its stdout going to a temporary file.
     pub(crate) async fn spooled(mut self) -> Result<File> {
         let file = temporary_file()?;
-        self.command.stdout(file.try_clone().context(|| "cannot share a temporary file")?);
+        self.command.stdout(file.try_clone().context(|| "cannot share a temporary file")?).kill_on_drop(true);
         self.run().await.map(|_| file)
     }
 }
@@ -165,11 +165,4 @@ pub(crate) fn parse_object(output: &[u8]) -> Result<ObjectId> {
 
 pub(crate) fn temporary_file() -> Result<File> {
     tempfile::tempfile().context(|| "cannot make a temporary file (see TMPDIR)")
-}
-
-/// Runs work that blocks on the disk away from the async threads.
-pub(crate) async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> io::Result<T> + Send + 'static,
-) -> io::Result<T> {
-    tokio::task::spawn_blocking(work).await?
 }

@@ -1,10 +1,11 @@
-//! Commits that a workspace needs beside its base.
+//! Making commits, asking about them, and sending those that a workspace needs beside its base.
 
 use sandfan_core::text::one_line;
 use sandfan_core::{Command, Error, ObjectId, Payload, Result, Workspace};
 
 use crate::Repo;
 use crate::command::parse_object;
+use crate::settings::Config;
 
 const PRINT_MISSING: &str = r#"for id; do git cat-file -e "$id" 2>/dev/null || echo "$id"; done"#;
 /// Their parents stay behind, so git must be told where the history is cut.
@@ -12,6 +13,24 @@ const TAKE_IN: &str =
     r#"git index-pack --stdin <"$0" && rm "$0" && printf '%s\n' "$@" >>"$(git rev-parse --git-path shallow)""#;
 
 impl Repo {
+    /// Makes a commit with the files of `content`, a tree or a commit. It needs no identity, hook or signing key.
+    pub async fn commit(&self, content: &ObjectId, parents: &[&ObjectId], message: &str) -> Result<ObjectId> {
+        let (name, email) = Config::read(self).await?.identity();
+        let commit = self.git("commit-tree --no-gpg-sign").input(format!("{}\n", message.replace('\0', "")));
+        let commit = commit.env("GIT_AUTHOR_NAME", &name).env("GIT_AUTHOR_EMAIL", &email);
+        let commit = commit.env("GIT_COMMITTER_NAME", &name).env("GIT_COMMITTER_EMAIL", &email);
+        let parents = parents.iter().flat_map(|parent| ["-p", parent.as_str()]);
+        commit.arg(format!("{content}^{{tree}}")).args(parents).object().await
+    }
+
+    /// The values of the trailer `key` in the commits that `tip` has and `since` lacks.
+    pub async fn trailers(&self, key: &str, since: &ObjectId, tip: &ObjectId) -> Result<Vec<String>> {
+        let list = self.git("rev-list").arg(format!("--format=%(trailers:key={key},valueonly)"));
+        let list = list.args([tip.as_str(), "--not", since.as_str(), "--"]).run().await?;
+        let is_value = |line: &&str| !line.is_empty() && !line.starts_with("commit ");
+        Ok(String::from_utf8_lossy(&list).lines().filter(is_value).map(Into::into).collect())
+    }
+
     /// The newest commit that both descend from, if there is one.
     pub async fn fork_point(&self, one: &ObjectId, other: &ObjectId) -> Result<Option<ObjectId>> {
         let found = self.git("merge-base").args([one.as_str(), other.as_str()]).optional().await?;

@@ -7,11 +7,12 @@ use std::path::Path;
 use futures::TryStreamExt;
 use sandfan_core::text::one_line;
 use sandfan_core::{Context, Diff, Error, ErrorKind, Payload, Result};
+use sandfan_process::blocking;
 use sha2::{Digest, Sha256};
 use tokio::io::AsyncWriteExt;
 
 use crate::Repo;
-use crate::command::{Git, blocking, parse_object};
+use crate::command::{Git, parse_object};
 use crate::listing::corrupt;
 use crate::parcel::lfs_path;
 use crate::settings::Config;

@@ -6,12 +6,13 @@ use std::fs;
 use std::io::{self, BufWriter};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 use sandfan_core::{Context, Error, Result};
-use sandfan_process::{Launcher, Layout, Script};
+use sandfan_process::{IdLocks, Launcher, Layout, Script, blocking};
 
 use crate::base::Base;
-use crate::command::{blocking, temporary_file};
+use crate::command::temporary_file;
 use crate::listing::{path_of, records};
 use crate::parcel::{Content, archive};
 
@@ -113,7 +114,11 @@ pub async fn without_included_files<T: Send + 'static>(
 ) -> Result<T> {
     let script = |step| Script::new(include_str!("sh/park.sh")).then(step).repeatable();
     let (launcher, park, restore) = (launcher.clone(), script("sf_park"), script("sf_restore"));
+    // A call that was dropped goes on, and must not put the files back while the next one saves.
+    static TURNS: LazyLock<IdLocks> = LazyLock::new(IdLocks::default);
+    let turn = TURNS.lock(launcher.id()).await;
     let steps = tokio::spawn(async move {
+        let _turn = turn;
         let saved = async {
             launcher.run(&park).await.map(drop)?;
             save.await

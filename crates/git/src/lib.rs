@@ -28,6 +28,5 @@ pub use include::without_included_files;
 pub use merge::MergedTree;
 pub use repo::Repo;
 pub use sandfan_process::quote;
-pub use settings::FALLBACK_IDENTITY;
 pub use sync::Synced;
 pub use work_out::fetch_diff;

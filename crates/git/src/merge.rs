@@ -8,7 +8,6 @@ use sandfan_core::{Error, ErrorKind, ObjectId, Result};
 use crate::Repo;
 use crate::command::parse_object;
 use crate::listing::{path_of, records};
-use crate::settings::Config;
 
 /// What [`Repo::merge_trees`] came up with.
 #[derive(Clone, Debug)]
@@ -59,25 +58,8 @@ impl Repo {
         Ok(MergedTree { tree: parse_object(tree)?, conflicts })
     }
 
-    /// Makes a commit with the files of `content`, a tree or a commit. It needs no identity, hook or signing key.
-    pub async fn commit(&self, content: &ObjectId, parents: &[&ObjectId], message: &str) -> Result<ObjectId> {
-        let (name, email) = Config::read(self).await?.identity();
-        let commit = self.git("commit-tree --no-gpg-sign").input(format!("{}\n", message.replace('\0', "")));
-        let commit = commit.env("GIT_AUTHOR_NAME", &name).env("GIT_AUTHOR_EMAIL", &email);
-        let commit = commit.env("GIT_COMMITTER_NAME", &name).env("GIT_COMMITTER_EMAIL", &email);
-        let parents = parents.iter().flat_map(|parent| ["-p", parent.as_str()]);
-        commit.arg(format!("{content}^{{tree}}")).args(parents).object().await
-    }
-
-    /// The values of the trailer `key` in the commits that `tip` has and `since` lacks.
-    pub async fn trailers(&self, key: &str, since: &ObjectId, tip: &ObjectId) -> Result<Vec<String>> {
-        let list = self.git("rev-list").arg(format!("--format=%(trailers:key={key},valueonly)"));
-        let list = list.args([tip.as_str(), "--not", since.as_str(), "--"]).run().await?;
-        let is_value = |line: &&str| !line.is_empty() && !line.starts_with("commit ");
-        Ok(String::from_utf8_lossy(&list).lines().filter(is_value).map(Into::into).collect())
-    }
-
     /// The files of `commit` that hold a marker from the [merge](Self::merge_trees) of `ours` and `theirs`.
+    #[doc(hidden)]
     pub async fn marked_files(&self, commit: &ObjectId, ours: &ObjectId, theirs: &ObjectId) -> Result<Vec<PathBuf>> {
         let marks = [format!("<<<<<<< {ours}"), format!(">>>>>>> {theirs}")];
         let grep = self.git("grep -l -z -F --no-textconv").args(marks.iter().flat_map(|mark| ["-e", mark]));

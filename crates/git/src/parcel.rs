@@ -7,8 +7,9 @@ use std::path::{Path, PathBuf};
 
 use sandfan_core::text::one_line;
 use sandfan_core::{Context, ObjectId, Payload, Result};
+use sandfan_process::blocking;
 
-use crate::command::{blocking, parse_object, temporary_file};
+use crate::command::{parse_object, temporary_file};
 use crate::listing::{records, safe_path, split_once};
 use crate::settings::Config;
 use crate::{History, Repo};

@@ -41,6 +41,7 @@ impl Repo {
     /// user's hooks, which upload LFS content and look for secrets, and it may ask for a password.
     pub async fn push(&self, remote: &str, branch: &str) -> Result<()> {
         let mut git = tokio::process::Command::new("git");
+        sandfan_process::REPOSITORY_VARIABLES.iter().for_each(|name| _ = git.env_remove(name));
         git.current_dir(self.root()).args(["push", "--quiet", "--no-follow-tags", "--", remote]);
         let git = git.arg(format!("refs/heads/{branch}:refs/heads/{branch}")).stdin(Stdio::null());
         let output = git.kill_on_drop(true).output().await.context(|| "cannot start git")?;

@@ -31,7 +31,9 @@ impl Repo {
                 true => format!("{} is not inside a git repository", folder.display()),
                 false => format!("cannot open a git repository at {}: {complaint}", folder.display()),
             };
-            return Err(Error::new(ErrorKind::NotFound, message));
+            // One that git refuses to open, as for its owner, is not the same as none.
+            let is_absent = complaint.contains("not a git repository") || !folder.is_dir();
+            return Err(Error::new(if is_absent { ErrorKind::NotFound } else { ErrorKind::Other }, message));
         }
         let mut paths: Vec<_> = all.stdout.split(|&byte| byte == b'\n').map(path_of).collect();
         paths.pop();
@@ -97,6 +99,7 @@ impl Repo {
     }
 
     /// A digest of those files of `commit` that `globs` match, or of all if there are no globs.
+    #[doc(hidden)]
     pub async fn digest_files(&self, commit: &ObjectId, globs: &[String]) -> Result<String> {
         let empty = self.git("hash-object -t tree --stdin").object().await?;
         let list = self.git("diff-tree -r -z --no-renames").args([empty.as_str(), commit.as_str(), "--"]);
@@ -108,6 +111,7 @@ impl Repo {
     }
 
     /// Whether any of `words` is in the files of `commit` at `paths`. Those that lead to no file are skipped.
+    #[doc(hidden)]
     pub async fn mentions(&self, commit: &ObjectId, paths: &[&str], words: &[&str]) -> Result<bool> {
         let paths = paths.iter().map(|path| path.trim_start_matches("./"));
         let paths = Vec::from_iter(paths.filter(|path| path.split('/').all(|part| !["", ".", ".."].contains(&part))));

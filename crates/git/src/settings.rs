@@ -9,7 +9,7 @@ use crate::Repo;
 use crate::listing::{path_of, records, split_once};
 
 /// The name and address on commits where the user has set none.
-pub const FALLBACK_IDENTITY: (&str, &str) = ("sandfan", "sandfan@localhost");
+pub(crate) const FALLBACK_IDENTITY: (&str, &str) = ("sandfan", "sandfan@localhost");
 
 /// Settings that travel with the code, and what to use where the host has none. For
 /// `None`, `git init` finds out what the workspace's file system can do.

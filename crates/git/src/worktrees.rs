@@ -11,10 +11,11 @@ use std::sync::LazyLock;
 
 use sandfan_core::{Context, Error, ObjectId, Result, digest};
 use sandfan_process::Layout;
+use sandfan_process::blocking;
 use tokio::sync::Semaphore;
 
 use crate::Repo;
-use crate::command::{Git, blocking};
+use crate::command::Git;
 use crate::listing::path_of;
 
 const LOCK: &str = "sandfan/worktrees.lock";
@@ -53,6 +54,7 @@ fn find_record(common_dir: &Path, work: &Path) -> Option<PathBuf> {
 
 impl Repo {
     /// Registers an empty worktree with a detached `HEAD`. Its path must be canonical.
+    #[doc(hidden)]
     pub async fn add_worktree(&self, layout: &Layout, commit: &ObjectId) -> Result<()> {
         let add = self.git("-c core.sparseCheckout=false worktree add -q --no-checkout --detach");
         let add = add.arg(layout.work()).arg(commit.as_str());
@@ -72,6 +74,7 @@ impl Repo {
     }
 
     /// Makes a worktree's index note the present times of its files. Fails if any differs from the index.
+    #[doc(hidden)]
     pub async fn refresh_worktree(&self, layout: &Layout) -> Result<()> {
         let refresh = Git::new(layout.work(), "update-index --refresh").env("GIT_WORK_TREE", layout.work());
         refresh.env("GIT_DIR", layout.state().join("git")).run().await.map(drop)
@@ -79,6 +82,7 @@ impl Repo {
 
     /// Makes the repository whose [`common_dir`](Self::common_dir) is given forget the worktree at
     /// `work`. It is not an error if either is gone. The files stay.
+    #[doc(hidden)]
     pub async fn forget_worktree(common_dir: &Path, work: &Path) -> Result<()> {
         if !common_dir.join(LOCK).exists() {
             return Ok(());

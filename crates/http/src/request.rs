@@ -210,6 +210,8 @@ impl<'a> Request<'a> {
         }
         let exchange = async {
             let response = request.send().await.map_err(|error| self.unanswered(error))?;
+            // A path can hold a token.
+            tracing::debug!(service = dialect.name, method = %self.method, status = response.status().as_u16(), "request");
             let is_success = response.status().is_success() || response.status() == StatusCode::SWITCHING_PROTOCOLS;
             let incoming = Incoming::new(response, dialect.name);
             match is_success {

@@ -69,7 +69,7 @@ impl Folders {
         };
         match filled.await {
             Ok(_) => Ok(launcher),
-            Err(error) => self.remove(id).await.and(Err(error)),
+            Err(error) => self.clear(id).await.and(Err(error)),
         }
     }
 
@@ -103,6 +103,11 @@ impl Folders {
 
     /// [`Provider::remove`](sandfan_core::Provider::remove).
     pub async fn remove(&self, id: &WorkspaceId) -> Result<()> {
+        let _turn = self.creating.lock(id).await;
+        self.clear(id).await
+    }
+
+    async fn clear(&self, id: &WorkspaceId) -> Result<()> {
         let script = self.script(id, r#"[ -e "$folder/sandfan-workspace" ] || exit 0"#).await?;
         let script = script.join(&self.launcher(id).await?.killer(true)).then(include_str!("sh/remove_folder.sh"));
         self.shell.run(&script).await.map(drop)

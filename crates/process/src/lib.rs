@@ -7,6 +7,7 @@
 //!
 //! Every channel runs the same fixed command line, [`BOOT`]. All that varies travels on stdin.
 
+mod blocking;
 mod breaker;
 mod call;
 mod command;
@@ -14,10 +15,12 @@ mod files;
 mod folders;
 mod frames;
 mod gpus;
+mod image;
 mod job;
 mod launcher;
 mod local;
 mod locks;
+mod once;
 mod resident;
 mod running;
 mod script;
@@ -25,13 +28,16 @@ mod shell;
 mod transport;
 mod tunnels;
 
+pub use blocking::blocking;
 pub use breaker::Breaker;
 pub use folders::Folders;
 pub use gpus::{GpuLoan, GpuSlots};
+pub use image::{DEFAULT_IMAGE, check_image};
 pub use launcher::{Launcher, Layout};
 pub use local::{Local, REPOSITORY_VARIABLES};
 pub use locks::IdLocks;
+pub use once::Once;
 pub use script::{Script, quote};
 pub use shell::Shell;
-pub use transport::{BOOT, Channel, Frame, Quirks, Reader, Resize, Transport};
+pub use transport::{BOOT, Channel, Frame, Quirks, Reader, Resize, Transport, signal_exit_code};
 pub use tunnels::Tunnels;

@@ -1,9 +1,9 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
-use sandfan_core::WorkspaceId;
+use sandfan_core::{Error, Result, Spec, WorkspaceId};
 
-/// Lets the creates of one id take turns, so that the second finds what the first made.
+/// Lets the creates and removals of one id take turns, so that each finds what the one before has made.
 #[derive(Debug, Default)]
 pub struct IdLocks(Mutex<HashMap<WorkspaceId, Weak<tokio::sync::Mutex<()>>>>);
 
@@ -18,5 +18,18 @@ impl IdLocks {
             lock
         };
         lock.lock_owned().await
+    }
+
+    /// Runs `work` in the turn of the spec's id, and in a task of its own. Dropping the future cancels
+    /// the spec that `work` was given, and the turn lasts until it has cleaned up.
+    pub async fn see_through<T, F>(&self, spec: &Spec, work: impl FnOnce(Spec) -> F) -> Result<T>
+    where
+        T: Send + 'static,
+        F: Future<Output = Result<T>> + Send + 'static,
+    {
+        let (turn, cancel) = (self.lock(spec.get_id()).await, spec.get_cancel().child());
+        let (_if_dropped, work) = (cancel.on_drop(), work(spec.clone().cancel_with(cancel)));
+        let task = tokio::spawn(async move { (work.await, turn).0 });
+        task.await.map_err(|error| Error::other("the provider stopped short").with_source(error))?
     }
 }

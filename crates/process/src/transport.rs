@@ -90,6 +90,23 @@ pub enum Frame {
     Exit(i32),
 }
 
+/// The code for [`Frame::Exit`] of a shell that died of a signal, given as `TERM`, `SIGTERM` or
+/// `signal: terminated`. One that is not known counts as `KILL`.
+pub fn signal_exit_code(signal: &str) -> i32 {
+    let known = [
+        (1, "HUP", "hangup"),
+        (2, "INT", "interrupt"),
+        (3, "QUIT", "quit"),
+        (6, "ABRT", "aborted"),
+        (11, "SEGV", "segmentation"),
+        (13, "PIPE", "broken pipe"),
+        (15, "TERM", "terminated"),
+    ];
+    let is_it =
+        |(_, name, words): &&(i32, &str, &str)| signal.trim_start_matches("SIG") == *name || signal.contains(words);
+    128 + known.iter().find(is_it).map_or(9, |(number, ..)| *number)
+}
+
 /// Changes the size of a channel's terminal.
 #[async_trait]
 pub trait Resize: Send + Sync + 'static {

@@ -1,24 +1,41 @@
 //! One attempt at a task: create, prepare, run, save, verify, destroy. An attempt that an earlier
 //! runner began goes through the same steps, less those that the journal says are done.
 
+pub(crate) mod briefing;
+pub(crate) mod collect;
+pub(crate) mod conversation;
+pub(crate) mod environment;
+pub(crate) mod in_process;
+pub(crate) mod inputs;
+pub(crate) mod lifetime;
+pub(crate) mod log;
+pub(crate) mod mask;
+pub(crate) mod pairing;
+pub(crate) mod preparation;
+pub(crate) mod reports;
+pub(crate) mod retry;
+pub(crate) mod sites;
+pub(crate) mod step;
+pub(crate) mod turns;
+
 use std::ffi::OsStr;
 use std::sync::Arc;
 
 use sandfan_core::{AnyWorkspace, Cancel, Command, Error, ErrorKind, ObjectId, Result, Workspace};
 use tokio::sync::Mutex;
 
-use crate::budget::Share;
-use crate::desk::Desk;
-use crate::environment::Environment;
-use crate::pairing::helper;
+use crate::attempt::environment::Environment;
+use crate::attempt::pairing::helper;
+use crate::attempt::retry::Next;
+use crate::attempt::sites::{self, Site};
+use crate::attempt::step::Step;
 use crate::plan::Work;
-use crate::progress::Mark;
-use crate::retry::Next;
+use crate::run::budget::Share;
+use crate::run::desk::Desk;
+use crate::run::schedule::Shared;
 use crate::runner::Pool;
-use crate::schedule::Shared;
-use crate::sites::{self, Site};
-use crate::step::Step;
-use crate::{Event, Outcome, Phase, Task, TaskState, TaskStatus, inputs, reports};
+use crate::store::progress::Mark;
+use crate::{Event, Outcome, Phase, Task, TaskState, TaskStatus};
 
 pub(crate) struct Attempt {
     pub(crate) shared: Arc<Shared>,
@@ -201,11 +218,16 @@ impl Attempt {
         {
             return Err(Outcome { status, error, error_kind, ..Outcome::default() }.into());
         }
+        self.warn_of_borrowed_packages(places.commands);
         let work = async {
             match (&self.task.work, self.shared.runner.agent_of(&self.task)) {
                 (Work::Prompt { prompt, .. }, Some(agent)) => self.converse(places, agent, prompt).await,
-                (Work::Prompt { agent, .. }, None) => {
-                    self.failure(&Error::invalid(format!("there is no agent `{agent}`")))
+                (Work::Prompt { agent, prompt }, None) => {
+                    let called = match self.shared.runner.function_of(&self.task) {
+                        Some(function) => self.call(places, function, prompt).await,
+                        None => Err(Error::invalid(format!("there is no agent `{agent}`"))),
+                    };
+                    called.unwrap_or_else(|error| self.failure(&error))
                 }
                 (Work::Shell(line), _) => {
                     let outcome =
@@ -255,6 +277,18 @@ impl Attempt {
         let Some(installer) = agent.and_then(|agent| agent.installer()) else { return Ok(None) };
         let installer = self.for_work(places, installer);
         Ok(Some(self.command(places.agent, Phase::Install, installer).await).filter(|outcome| !outcome.succeeded()))
+    }
+
+    /// Node looks for packages in every folder above the work tree, and a worktree is inside the user's checkout.
+    fn warn_of_borrowed_packages(&self, workspace: &AnyWorkspace) {
+        let (own, checkout) = (workspace.files().root(), self.shared.runner.repo.root());
+        let has_packages = |folder: &std::path::Path| folder.join("node_modules").is_dir();
+        if !self.pool.isolates() && own.starts_with(checkout) && has_packages(checkout) && !has_packages(own) {
+            self.notice(
+                "the worktree has no node_modules, so imports resolve in your checkout's, and tests can pass that \
+                 should fail: set `prepare` to your install command, as `sandfan init` does",
+            );
+        }
     }
 
     /// Adds the task's variables and its timeout.

@@ -1,5 +1,8 @@
 //! Finds what dead runs have left, saves its work, and removes the rest.
 
+pub(crate) mod sweep;
+pub(crate) mod tidy;
+
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::sync::Arc;
@@ -12,9 +15,9 @@ use sandfan_core::{
 use sandfan_git::Repo;
 use serde::Serialize;
 
-use crate::journal::Journal;
-use crate::recorder::Recorder;
-use crate::sweep::{Sweeper, abandoned, size};
+use crate::gc::sweep::{Sweeper, abandoned, size};
+use crate::store::journal::Journal;
+use crate::store::recorder::Recorder;
 use crate::{Event, Runs, SetUpSnapshot, StoredPlan, StoredRun, WorkspaceRecord, Workspaces};
 
 const AT_ONCE: usize = 8;

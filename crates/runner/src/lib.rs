@@ -17,66 +17,50 @@
 //! # Ok(())
 //! # }
 //! ```
+//!
+//! # Dropping things
+//!
+//! | dropped | effect |
+//! |---|---|
+//! | a [`Run`], a [`RunControl`], or the future of [`Run::wait`] | none: the run goes on for as long as the runtime does |
+//! | the runtime | as if the process had died: jobs go on, and [`Runner::resume`] or a [`Gc`] collects them |
+//! | the future of [`Runner::start`] or [`Runner::resume`] | no task has been started; the run may be listed, with no runner |
+//! | the future of [`Runner::merge`] | what was merged stays; a test that is under way runs to its end and cleans up |
+//! | any other future | no work is lost, and the call is safe to repeat |
+//!
+//! # The source
+//!
+//! | module | job |
+//! |---|---|
+//! | `plan` | tasks, their checks, and the choice of a provider |
+//! | `run` | starting, scheduling and resuming |
+//! | `attempt` | one task in one workspace, step by step |
+//! | `store` | the journal, and the state that is folded from it |
+//! | `workspaces` | the record of each workspace, and saving its work |
+//! | `gc`, `merge` | what comes after a run |
 
 mod attempt;
-mod briefing;
-mod budget;
-mod check;
-mod collect;
-mod conflicts;
-mod conversation;
-mod desk;
-mod environment;
-mod event;
 mod gc;
-mod inbox;
-mod inputs;
-mod integration;
-mod journal;
-mod lifetime;
-mod log;
-mod mask;
-mod matrix;
 mod merge;
-mod pairing;
 mod plan;
-mod preparation;
-mod progress;
-mod pull_request;
-mod recorder;
-mod reports;
-mod resume;
-mod retry;
-mod routing;
 mod run;
 mod runner;
-mod save;
-mod schedule;
-mod sites;
-mod snapshots;
-mod start;
-mod state;
-mod step;
 mod store;
-mod stored_plan;
-mod sweep;
-mod tidy;
-mod turns;
-mod wait;
 mod workspaces;
 
-pub use check::PlanError;
-pub use event::{Conflict, Event, Outcome, Phase, PlannedTask, Report, Saved, TaskStatus};
+pub use attempt::in_process::Assignment;
+pub use attempt::pairing::{AgentOn, Pairing};
 pub use gc::{Fate, Gc, GcReport, Leftover, Spared};
+pub use merge::pull_request::{PullRequest, PullRequestStatus, PullRequests};
 pub use merge::{Merge, MergeReport, MergeStatus, MergedTask};
-pub use pairing::{AgentOn, Pairing};
+pub use plan::check::PlanError;
 pub use plan::{Plan, Task};
-pub use pull_request::{PullRequest, PullRequestStatus, PullRequests};
 pub use run::{Run, RunControl};
 pub use runner::Runner;
-pub use snapshots::SetUpSnapshot;
-pub use state::{RunState, TaskState};
+pub use store::event::{Conflict, Event, Outcome, Phase, PlannedTask, Report, Saved, TaskStatus};
+pub use store::state::{RunState, TaskState};
+pub use store::stored_plan::StoredPlan;
+pub use store::wait::{Cursor, News, Watch};
 pub use store::{LogStream, Runs, StoredRun};
-pub use stored_plan::StoredPlan;
-pub use wait::{Cursor, News, Watch};
+pub use workspaces::snapshots::SetUpSnapshot;
 pub use workspaces::{WorkspaceRecord, Workspaces};

@@ -1,6 +1,8 @@
 //! Merges a run's branches, one at a time, onto an integration branch. No checkout is involved.
 
 mod errand;
+pub(crate) mod integration;
+pub(crate) mod pull_request;
 
 use std::collections::HashMap;
 use std::fmt;
@@ -11,8 +13,8 @@ use sandfan_core::{Cancel, Error, ErrorKind, ObjectId, Result};
 use sandfan_git::MergedTree;
 use serde::Serialize;
 
-use crate::event::lossy;
-use crate::integration::Integration;
+use crate::merge::integration::Integration;
+use crate::store::event::lossy;
 use crate::{Plan, RunState, Runner, StoredPlan, StoredRun, Task, TaskState, TaskStatus};
 
 type Listener = dyn Fn(&str, &str) + Send + Sync;

@@ -1,23 +1,30 @@
-use std::collections::{BTreeMap, HashMap, HashSet};
-use std::fmt;
-use std::time::Duration;
+//! What is to be done, and where: tasks, their checks and their routes. Nothing here does I/O.
 
-use sandfan_agents::Limits;
-use sandfan_core::text::one_line;
-use sandfan_core::{Capability, Resources};
-use serde::{Deserialize, Serialize};
+pub(crate) mod check;
+pub(crate) mod matrix;
+pub(crate) mod routing;
+mod task;
 
-use crate::{AgentOn, RunState, TaskState};
+use std::collections::{HashMap, HashSet};
+
+pub use self::task::Task;
+pub(crate) use self::task::{Caching, Resilience, Work, subject};
+use crate::{RunState, TaskState};
 
 /// The tasks of a run. Tasks that are ready start in this order.
 #[derive(Clone, Debug, Default)]
 pub struct Plan {
     pub(crate) tasks: Vec<Task>,
+    /// The place of the task that took it past [`MAX_BYTES`](Self::MAX_BYTES), where building it stopped.
+    pub(crate) overflow: Option<usize>,
 }
 
 impl Plan {
     /// The most tasks that one plan may have.
     pub const MAX_TASKS: usize = 10_000;
+    /// The most that its tasks may hold together, once each matrix is expanded: prompts, lines, variables and links.
+    pub const MAX_BYTES: usize = 256 * 1024 * 1024;
+    const TOO_LARGE: &str = "with this task the plan's prompts, lines, variables and links pass the limit of 256 MiB: split the plan, or move shared text to a file";
 
     /// Makes a task id out of each text: its first words, and a number if that id is taken.
     pub fn ids_for(texts: impl IntoIterator<Item = impl AsRef<str>>) -> Vec<String> {
@@ -71,293 +78,10 @@ impl Plan {
 
 impl FromIterator<Task> for Plan {
     fn from_iter<I: IntoIterator<Item = Task>>(tasks: I) -> Self {
-        Self { tasks: crate::matrix::expand(tasks) }
-    }
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum Work {
-    Prompt { agent: String, prompt: String },
-    Shell(String),
-}
-
-/// What a task needs of a provider, and what is done about one that fails it.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Resilience {
-    pub(crate) requires: Vec<Capability>,
-    pub(crate) retries: u32,
-    pub(crate) fallback: Vec<String>,
-    pub(crate) save_every: Duration,
-    pub(crate) collect_within: Duration,
-}
-
-impl Default for Resilience {
-    fn default() -> Self {
-        let (save_every, collect_within) = (Duration::from_secs(5 * 60), Duration::from_secs(24 * 3600));
-        Self { requires: Vec::new(), retries: 0, fallback: Vec::new(), save_every, collect_within }
-    }
-}
-
-/// Whether set-up may come from a snapshot, and what decides if one still fits.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Caching {
-    pub(crate) is_off: bool,
-    pub(crate) files: Vec<String>,
-    /// The variables that came from a matrix.
-    pub(crate) axes: Vec<String>,
-}
-
-/// One piece of work, done in a workspace of its own.
-#[derive(Clone)]
-#[must_use]
-pub struct Task {
-    pub(crate) id: String,
-    pub(crate) work: Work,
-    pub(crate) provider: Option<String>,
-    pub(crate) after: Vec<String>,
-    pub(crate) collect: Vec<String>,
-    pub(crate) prepare: Option<String>,
-    pub(crate) verify: Option<String>,
-    pub(crate) timeout: Option<Duration>,
-    pub(crate) idle_timeout: Option<Duration>,
-    pub(crate) limits: Limits,
-    pub(crate) install: bool,
-    pub(crate) env: BTreeMap<String, String>,
-    pub(crate) pass_env: Vec<String>,
-    pub(crate) resources: Resources,
-    pub(crate) max_file_size: u64,
-    pub(crate) artifacts: Vec<String>,
-    pub(crate) agent_on: AgentOn,
-    pub(crate) matrix: Vec<(String, Vec<String>)>,
-    /// The id of the task whose matrix this one came from.
-    pub(crate) group: Option<String>,
-    /// Its place among the tasks as they were given, before any matrix was expanded.
-    pub(crate) origin: usize,
-    pub(crate) resilience: Resilience,
-    pub(crate) caching: Caching,
-}
-
-impl Task {
-    /// A task for the agent with this name.
-    pub fn prompt(id: impl Into<String>, agent: impl Into<String>, prompt: impl Into<String>) -> Self {
-        Self::new(id.into(), Work::Prompt { agent: agent.into(), prompt: prompt.into() })
-    }
-
-    /// A task that runs `line` with `sh -c`.
-    pub fn shell(id: impl Into<String>, line: impl Into<String>) -> Self {
-        Self::new(id.into(), Work::Shell(line.into()))
-    }
-
-    fn new(id: String, work: Work) -> Self {
-        let (provider, after, collect, prepare, verify, timeout, env, pass_env, resources) = Default::default();
-        let (artifacts, agent_on, matrix, group, origin) = Default::default();
-        let max_file_size = crate::save::MAX_FILE_SIZE;
-        Self {
-            id,
-            work,
-            provider,
-            after,
-            collect,
-            prepare,
-            verify,
-            timeout,
-            idle_timeout: None,
-            limits: Limits::default(),
-            install: true,
-            caching: Caching::default(),
-            env,
-            pass_env,
-            resources,
-            max_file_size,
-            artifacts,
-            agent_on,
-            matrix,
-            group,
-            origin,
-            resilience: Resilience::default(),
-        }
-    }
-
-    /// Runs on the provider with this name, and not on the runner's first.
-    pub fn provider(mut self, name: impl Into<String>) -> Self {
-        self.provider = Some(name.into());
-        self
-    }
-
-    /// Needs a provider with this capability. Unless it names one, it gets the runner's first that has all
-    /// that it needs, or else the first such [candidate](crate::Runner::candidates). A GPU is such a need too.
-    pub fn requires(mut self, capability: Capability) -> Self {
-        self.resilience.requires.push(capability);
-        self
-    }
-
-    /// Tries this many times more on each provider that fails it. Its own failures are never retried.
-    pub fn retries(mut self, times: u32) -> Self {
-        self.resilience.retries = times;
-        self
-    }
-
-    /// Adds a provider to go to when those before it have failed the task. One that has less
-    /// isolation than the first, or lacks what the task needs, is passed over.
-    pub fn fallback(mut self, provider: impl Into<String>) -> Self {
-        self.resilience.fallback.push(provider.into());
-        self
-    }
-
-    /// Sets how often work is fetched from a workspace that could vanish. Every five minutes by default.
-    pub fn save_every(mut self, interval: Duration) -> Self {
-        self.resilience.save_every = interval;
-        self
-    }
-
-    /// Sets how long a cloud workspace [waits](sandfan_core::Spec::collect_within) for a runner. A day by default.
-    pub fn collect_within(mut self, time: Duration) -> Self {
-        self.resilience.collect_within = time;
-        self
-    }
-
-    /// Starts from that task's work, merged with that of any others. If that task does not succeed,
-    /// this one is skipped; if they conflict, it fails.
-    pub fn after(mut self, task: impl Into<String>) -> Self {
-        self.after.push(task.into());
-        self
-    }
-
-    /// Waits for that task whatever its outcome, and provides its `status`, `result`, `summary`,
-    /// `reports`, `patch` and `artifacts` under `$SANDFAN_INPUTS/ID/`.
-    pub fn collect(mut self, task: impl Into<String>) -> Self {
-        self.collect.push(task.into());
-        self
-    }
-
-    /// Runs a shell line first. What it changes stays off the branch, unless the task changes it again.
-    pub fn prepare(mut self, line: impl Into<String>) -> Self {
-        self.prepare = Some(line.into());
-        self
-    }
-
-    /// Sets whether it may start from a snapshot in which `prepare` has run and its agent is installed,
-    /// as by default. That run of `prepare` gets no secret, matrix value, `SANDFAN_TASK` or `SANDFAN_RUN`.
-    pub fn cache(mut self, on: bool) -> Self {
-        self.caching.is_off = !on;
-        self
-    }
-
-    /// Says that `prepare` depends only on the files that these globs match, so that its snapshot
-    /// outlasts changes to others. By default it depends on all.
-    pub fn prepare_file(mut self, glob: impl Into<String>) -> Self {
-        self.caching.files.push(glob.into());
-        self
-    }
-
-    /// Runs a shell line after the work is saved. The task succeeds only if it does.
-    pub fn verify(mut self, line: impl Into<String>) -> Self {
-        self.verify = Some(line.into());
-        self
-    }
-
-    /// Limits how long each of `prepare`, the work and `verify` may run. No limit by default.
-    pub fn timeout(mut self, limit: Duration) -> Self {
-        self.timeout = Some(limit);
-        self
-    }
-
-    /// Stops the work once it has printed nothing for this long. No limit by default.
-    pub fn idle_timeout(mut self, limit: Duration) -> Self {
-        self.idle_timeout = Some(limit);
-        self
-    }
-
-    /// Sets its agent's model, tools and budgets. A limit that the agent cannot be held to refuses the plan.
-    pub fn limits(mut self, limits: Limits) -> Self {
-        self.limits = limits;
-        self
-    }
-
-    /// Sets whether its agent's program is installed in an isolating workspace that lacks it, as by default.
-    pub fn install(mut self, on: bool) -> Self {
-        self.install = on;
-        self
-    }
-
-    /// Sets a variable. Its value is masked in logs if its name suggests a secret.
-    pub fn env(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
-        self.env.insert(name.into(), value.into());
-        self
-    }
-
-    /// Passes on one of this process's variables, which must be set. Its value is masked in logs.
-    pub fn pass_env(mut self, name: impl Into<String>) -> Self {
-        self.pass_env.push(name.into());
-        self
-    }
-
-    /// Sets what the workspace needs from its machine.
-    pub fn resources(mut self, resources: Resources) -> Self {
-        self.resources = resources;
-        self
-    }
-
-    /// New, uncommitted files above this size come back as artifacts, off the branch. 50 MB by default.
-    pub fn max_file_size(mut self, bytes: u64) -> Self {
-        self.max_file_size = bytes;
-        self
-    }
-
-    /// Brings the files that match this [glob](sandfan_core::DiffOptions#structfield.artifacts) back
-    /// beside the task's logs, and keeps them off its branch.
-    pub fn artifact(mut self, glob: impl Into<String>) -> Self {
-        self.artifacts.push(glob.into());
-        self
-    }
-
-    /// Sets where the agent runs. On the host it needs [`Runner::host_provider`](crate::Runner::host_provider).
-    pub fn agent_on(mut self, place: AgentOn) -> Self {
-        self.agent_on = place;
-        self
-    }
-
-    /// Makes this stand for one task for each combination of its matrix's values, named `ID-VALUE`.
-    /// Each gets its value in the variable `name`, and in place of `{name}` in its prompt.
-    pub fn matrix(mut self, name: impl Into<String>, values: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        self.matrix.push((name.into(), values.into_iter().map(Into::into).collect()));
-        self
-    }
-
-    /// The agent's name, which is `shell` for a shell line.
-    pub(crate) fn agent_name(&self) -> &str {
-        match &self.work {
-            Work::Prompt { agent, .. } => agent,
-            Work::Shell(_) => "shell",
-        }
-    }
-
-    /// The first line of its prompt or command.
-    pub(crate) fn subject(&self) -> String {
-        let (Work::Prompt { prompt: text, .. } | Work::Shell(text)) = &self.work;
-        subject(text)
-    }
-
-    /// Changes each text that is the user's own.
-    pub(crate) fn map_texts(mut self, change: impl Fn(&str) -> String) -> Self {
-        let (Work::Prompt { prompt: work, .. } | Work::Shell(work)) = &mut self.work;
-        [work].into_iter().chain(&mut self.prepare).chain(&mut self.verify).for_each(|text| *text = change(text));
-        self
-    }
-
-    pub(crate) fn dependencies(&self) -> impl Iterator<Item = &String> {
-        self.after.iter().chain(&self.collect)
-    }
-}
-
-pub(crate) fn subject(text: &str) -> String {
-    one_line(text.trim().lines().next().unwrap_or_default(), 72)
-}
-
-impl fmt::Debug for Task {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Task").field("id", &self.id).field("agent", &self.agent_name()).finish_non_exhaustive()
+        matrix::expand(tasks).map_or_else(
+            |origin| Self { tasks: Vec::new(), overflow: Some(origin) },
+            |tasks| Self { tasks, overflow: None },
+        )
     }
 }
 

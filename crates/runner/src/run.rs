@@ -1,3 +1,12 @@
+//! A run in progress: its start, its scheduler, and the handle that its caller holds.
+
+pub(crate) mod budget;
+pub(crate) mod conflicts;
+pub(crate) mod desk;
+pub(crate) mod resume;
+pub(crate) mod schedule;
+pub(crate) mod start;
+
 use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -7,8 +16,8 @@ use futures::Stream;
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::task::JoinHandle;
 
-use crate::recorder::Delivery;
-use crate::schedule::Shared;
+use crate::run::schedule::Shared;
+use crate::store::recorder::Delivery;
 use crate::{Event, RunState, StoredRun};
 
 /// A run in progress, and the [`Stream`] of its events, in order.

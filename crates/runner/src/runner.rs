@@ -5,7 +5,8 @@ use sandfan_agents::Agent;
 use sandfan_core::{AnyProvider, Provider};
 use sandfan_git::Repo;
 
-use crate::environment::Environment;
+use crate::attempt::environment::Environment;
+use crate::attempt::in_process::InProcess;
 use crate::plan::Work;
 use crate::{AgentOn, Plan, PlannedTask, Task};
 
@@ -24,6 +25,7 @@ pub struct Runner {
     pub(crate) pools: Vec<Pool>,
     pub(crate) provider_configs: BTreeMap<String, String>,
     pub(crate) agents: BTreeMap<String, Agent>,
+    pub(crate) functions: BTreeMap<String, InProcess>,
     pub(crate) parallel: Option<usize>,
     /// `None` is the checkout as it is.
     pub(crate) base: Option<String>,
@@ -49,6 +51,7 @@ impl Runner {
             pools: Vec::new(),
             provider_configs: BTreeMap::new(),
             agents,
+            functions: BTreeMap::new(),
             parallel: None,
             base: Some("HEAD".into()),
             against: None,
@@ -108,7 +111,9 @@ impl Runner {
 
     /// Adds an agent that tasks can name, or replaces a built-in one.
     pub fn agent(mut self, name: impl Into<String>, agent: Agent) -> Self {
-        self.agents.insert(name.into(), agent);
+        let name = name.into();
+        self.functions.remove(&name);
+        self.agents.insert(name, agent);
         self
     }
 
@@ -190,6 +195,10 @@ impl Runner {
 
     pub(crate) fn agent_of(&self, task: &Task) -> Option<&Agent> {
         self.agents.get(task.agent_name()).filter(|_| matches!(task.work, Work::Prompt { .. }))
+    }
+
+    pub(crate) fn function_of(&self, task: &Task) -> Option<&InProcess> {
+        self.functions.get(task.agent_name()).filter(|_| matches!(task.work, Work::Prompt { .. }))
     }
 
     /// A line that says what a task was for, with no secret in it.

@@ -1,5 +1,14 @@
 //! Where runs are kept: `sandfan/runs/RUN/` in the repository's git directory.
 
+pub(crate) mod event;
+pub(crate) mod inbox;
+pub(crate) mod journal;
+pub(crate) mod progress;
+pub(crate) mod recorder;
+pub(crate) mod state;
+pub(crate) mod stored_plan;
+pub(crate) mod wait;
+
 use std::fs;
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
@@ -9,7 +18,7 @@ use sandfan_core::text::one_line;
 use sandfan_core::{Context, Error, ErrorKind, Result};
 use sandfan_git::Repo;
 
-use crate::{Phase, RunState, TaskState, journal};
+use crate::{Phase, RunState, TaskState};
 use sandfan_core::text::suggest;
 
 /// Ends the id of a run that a merge made, to verify or to resolve. It never counts as the latest.

@@ -1,6 +1,9 @@
 //! The workspaces that were made for a repository. Each has a file in `sandfan/workspaces/` from
 //! before it is created until after it is destroyed, so that none can be lost track of.
 
+pub(crate) mod save;
+pub(crate) mod snapshots;
+
 use std::fs;
 use std::io;
 use std::path::PathBuf;
@@ -13,8 +16,8 @@ use sandfan_git::Repo;
 use serde::{Deserialize, Serialize};
 
 use crate::Pairing;
-use crate::pairing::sync_pin;
-use crate::save::{Fetched, interim_pin};
+use crate::attempt::pairing::sync_pin;
+use crate::workspaces::save::{Fetched, interim_pin};
 
 const VERSION: u32 = 1;
 
@@ -180,7 +183,7 @@ impl Workspaces {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             read => read.context(cannot_read)?,
         };
-        crate::journal::check_version(&path, &json, VERSION)?;
+        crate::store::journal::check_version(&path, &json, VERSION)?;
         serde_json::from_slice(&json).map_err(|error| Error::new(ErrorKind::Corrupt, cannot_read()).with_source(error))
     }
 

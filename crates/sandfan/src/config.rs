@@ -1,8 +1,11 @@
 //! Config and plan files: one TOML schema, merged by key from several sources.
 
 mod agents;
+mod builder;
+mod document;
+#[cfg(feature = "schema")]
+mod json_schema;
 mod providers;
-mod schema;
 mod sources;
 mod tasks;
 mod values;
@@ -10,9 +13,8 @@ mod values;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
-use sandfan_agents::Limits;
+use sandfan_agents::Agent;
 use sandfan_core::text::one_line;
 use sandfan_core::{AnyProvider, Error, ErrorKind, Provider, Result};
 use sandfan_git::Repo;
@@ -20,126 +22,25 @@ use sandfan_runner::{Plan, PlanError, Runner};
 use toml::Spanned;
 
 use self::agents::Agents;
+pub use self::builder::ConfigBuilder;
+use self::document::TaskTable;
 use self::providers::Configured;
-use self::schema::{Document, TaskTable};
-use self::sources::{NOWHERE, Sources, Trust};
-use self::values::{Names, Parsed};
-use crate::Registry;
+use self::sources::{NOWHERE, Sources};
 
 const DEFAULT_PROVIDER: &str = "worktree";
-
-/// A setting that comes from no file.
-fn given<T>(value: Option<T>) -> Option<Spanned<T>> {
-    value.map(|value| Spanned::new(NOWHERE, value))
-}
-
-/// Collects the sources of a [`Config`]. Later ones win, key by key. No file is read unless asked.
-#[derive(Debug)]
-#[must_use]
-pub struct ConfigBuilder {
-    project: PathBuf,
-    registry: Registry,
-    sources: Sources,
-    defined_agents: Agents,
-    /// The task keys that flags set.
-    forced: TaskTable,
-}
-
-impl ConfigBuilder {
-    /// Sets the kinds of provider that the config can choose from.
-    pub fn registry(mut self, registry: Registry) -> Self {
-        self.registry = registry;
-        self
-    }
-
-    /// Adds the user's `sandfan/config.toml` and then the project's `sandfan.toml`, where they exist,
-    /// and the agents that are defined in the user's `.claude/agents/` and then the project's.
-    pub fn standard_files(mut self) -> Result<Self> {
-        let user = sandfan_core::user_config_dir().ok().map(|folder| folder.join("config.toml"));
-        let files = user
-            .map(|path| (path, Trust::User))
-            .into_iter()
-            .chain([(self.project.join("sandfan.toml"), Trust::Project)]);
-        for (path, trust) in files.filter(|(path, _)| path.exists()) {
-            self.sources.add_file(&path, trust)?;
-        }
-        let own = std::env::var_os("CLAUDE_CONFIG_DIR").filter(|folder| !folder.is_empty()).map(PathBuf::from);
-        let own = own.or_else(|| Some(std::env::home_dir()?.join(".claude")));
-        for folder in own.into_iter().chain([self.project.join(".claude")]) {
-            self.defined_agents.extend(agents::defined_in(&folder.join("agents")));
-        }
-        Ok(self)
-    }
-
-    /// Adds a plan file. It may come from a repository, so it cannot set credentials or endpoints.
-    pub fn file(mut self, path: impl AsRef<Path>) -> Result<Self> {
-        self.sources.add_file(path.as_ref(), Trust::Project).map(|()| self)
-    }
-
-    /// Like [`file`](Self::file), for a plan that comes from `reader`. `name` stands for it in
-    /// errors, and its relative paths start at the current folder.
-    pub fn reader(mut self, name: &str, reader: impl std::io::Read) -> Result<Self> {
-        self.sources.add(name.into(), PathBuf::new(), Trust::Project, reader).map(|()| self)
-    }
-
-    /// Adds text that may set anything that the user's own config may.
-    pub fn trusted_text(mut self, name: &str, text: &str) -> Result<Self> {
-        self.sources.add(name.into(), PathBuf::new(), Trust::User, text.as_bytes()).map(|()| self)
-    }
-
-    /// Puts every task on this provider, whatever the files say.
-    pub fn provider(mut self, name: impl Into<String>) -> Self {
-        self.forced.provider = given(Some(name.into()));
-        self
-    }
-
-    /// Gives every agent's task those of `limits` that are set, whatever the files say.
-    pub fn limits(mut self, Limits { model, tools, max_turns, max_cost, .. }: Limits) -> Self {
-        (self.forced.model, self.forced.tools) = (given(model), given(tools.map(Names)));
-        self.forced.max_turns = given(max_turns.map(|turns| Parsed(turns as usize)));
-        self.forced.max_cost = given(max_cost.map(Parsed));
-        self
-    }
-
-    /// Gives every task this `timeout`, whatever the files say.
-    pub fn timeout(mut self, limit: Duration) -> Self {
-        self.forced.timeout = given(Some(Parsed(limit)));
-        self
-    }
-
-    /// Gives every task this `idle_timeout`, whatever the files say.
-    pub fn idle_timeout(mut self, limit: Duration) -> Self {
-        self.forced.idle_timeout = given(Some(Parsed(limit)));
-        self
-    }
-
-    /// Merges and checks the sources, and builds their providers and agents. It does no I/O.
-    /// An error names the file and the line.
-    pub fn build(self) -> Result<Config> {
-        let Self { project, registry, sources, defined_agents, forced } = self;
-        let (mut table, local_only) = sources.merged()?;
-        let providers = providers::build(table.get_mut().remove("providers"), &registry, &project, &sources)?;
-        let Document { max_parallel, max_cost, defaults, agents, task, .. } = sources.read(schema::as_value(table))?;
-        let agents = agents::build(agents, defined_agents, &sources)?;
-        if let Some(id) = &defaults.id {
-            return Err(sources.error(id.span(), "`id` cannot have a default: give each task its own"));
-        }
-        let (max_parallel, max_cost) = (max_parallel.map(|count| count.0), max_cost.map(|dollars| dollars.0));
-        let config =
-            Config { sources, providers, forced, agents, max_parallel, max_cost, local_only, defaults, tasks: task };
-        // One that `local_only` forbids is an error only where it is used.
-        config.unchecked(config.default_provider_name()).map_err(|error| config.about_default(error))?;
-        Ok(config)
-    }
-}
 
 /// Providers, agents, defaults and tasks, as files describe them.
 #[derive(Debug)]
 pub struct Config {
+    project: PathBuf,
     sources: Sources,
     providers: BTreeMap<String, Configured>,
     forced: TaskTable,
     agents: Agents,
+    /// The agents that have a table.
+    named_agents: Vec<String>,
+    /// The error for a default agent that is not among them.
+    unknown_agent: Option<Result<Agent>>,
     max_parallel: Option<usize>,
     max_cost: Option<f64>,
     /// Where it is turned on.
@@ -149,17 +50,6 @@ pub struct Config {
 }
 
 impl Config {
-    /// Starts a config with no sources, for the repository whose root is `project`.
-    pub fn builder(project: impl Into<PathBuf>) -> ConfigBuilder {
-        ConfigBuilder {
-            project: project.into(),
-            registry: Registry::default(),
-            sources: Sources::default(),
-            defined_agents: Agents::new(),
-            forced: TaskTable::default(),
-        }
-    }
-
     /// Reads the [standard files](ConfigBuilder::standard_files) for the repository that holds
     /// `folder`, or for the folder itself if there is none.
     pub async fn discover(folder: impl AsRef<Path>) -> Result<Self> {
@@ -222,6 +112,30 @@ impl Config {
         let mut chosen = Vec::from_iter(self.providers.iter().filter(is_chosen));
         chosen.sort_by_key(|(name, configured)| (*name != DEFAULT_PROVIDER, configured.position));
         chosen.into_iter().map(|(name, _)| name.as_str())
+    }
+
+    /// The agent for prompts that name none, if the config has one.
+    pub fn default_agent(&self) -> Option<&str> {
+        self.defaults.agent.as_ref().map(|name| name.get_ref().as_str())
+    }
+
+    /// Each agent, and whether the config names it.
+    pub(crate) fn agents(&self) -> impl Iterator<Item = (&str, &Result<Agent>, bool)> {
+        let known = self.agents.iter().map(|(name, agent)| (name.as_str(), agent));
+        let is_named = |name| self.default_agent() == Some(name) || self.named_agents.iter().any(|own| own == name);
+        known
+            .chain(self.default_agent().zip(self.unknown_agent.as_ref()))
+            .map(move |(name, agent)| (name, agent, is_named(name)))
+    }
+
+    pub(crate) fn project(&self) -> &Path {
+        &self.project
+    }
+
+    pub(crate) fn describe_sources(&self) -> String {
+        Some(self.sources.names().join(", "))
+            .filter(|names| !names.is_empty())
+            .unwrap_or("no file; `sandfan init` writes one".into())
     }
 
     /// A runner with these providers and agents.

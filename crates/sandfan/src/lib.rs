@@ -13,13 +13,19 @@
 //! # }
 //! ```
 //!
-//! Each provider is a cargo feature. Only `worktree` is on by default. The contract that all of
-//! them keep is in the documentation of [`Workspace`] and [`Provider`].
+//! Each provider is a cargo feature: `worktree`, the only one that is on by default, `docker`, `ssh`,
+//! `modal`, `e2b`, `daytona` and `sprites`. The contract that all of them keep is in the documentation
+//! of [`Workspace`] and [`Provider`]. The feature `schema` adds a JSON Schema of config files.
+//!
+//! Dropping a future or a handle loses no work. [`sandfan_core`] and [`runner`] each list what it does.
 
 mod config;
 pub mod copy;
+pub mod doctor;
+mod programs;
 mod registry;
 mod ssh_access;
+mod starter;
 
 pub use config::{Config, ConfigBuilder};
 pub use registry::{Kind, ProviderContext, Registry};
@@ -51,3 +57,4 @@ pub use sandfan_ssh as ssh;
 #[doc(inline)]
 pub use sandfan_worktree as worktree;
 pub use ssh_access::SshAccess;
+pub use starter::starter_config;

@@ -28,6 +28,8 @@ pub struct Kind {
     name: &'static str,
     pub(crate) user_keys: &'static [&'static str],
     pub(crate) build: Arc<Build>,
+    #[cfg(feature = "schema")]
+    pub(crate) schema: Option<fn(&mut schemars::SchemaGenerator) -> schemars::Schema>,
 }
 
 impl Kind {
@@ -41,7 +43,13 @@ impl Kind {
         let build = move |table: Spanned<DeValue<'_>>, context: ProviderContext<'_>| {
             C::deserialize(table.into_deserializer()).map(|config| build(config, context).map(AnyProvider::new))
         };
-        Self { name, user_keys: &[], build: Arc::new(build) }
+        Self {
+            name,
+            user_keys: &[],
+            build: Arc::new(build),
+            #[cfg(feature = "schema")]
+            schema: None,
+        }
     }
 
     /// Names the keys, such as credentials and endpoints, that only the user's own config may set.
@@ -72,33 +80,42 @@ impl Registry {
     }
 }
 
+/// The kind of one of our provider crates.
+#[allow(unused_macros, reason = "every provider's feature may be off")]
+macro_rules! built_in {
+    ($provider:ident::$config:ident, $build:expr) => {
+        Kind {
+            user_keys: $provider::$config::USER_KEYS,
+            #[cfg(feature = "schema")]
+            schema: Some(schemars::SchemaGenerator::subschema_for::<$provider::$config>),
+            ..Kind::new($provider::KIND, $build)
+        }
+    };
+}
+
 impl Default for Registry {
     fn default() -> Self {
         let kinds: Vec<Kind> = vec![
             #[cfg(feature = "daytona")]
-            Kind::new(sandfan_daytona::KIND, |config, _| sandfan_daytona::DaytonaProvider::new(config))
-                .user_keys(sandfan_daytona::DaytonaConfig::USER_KEYS),
+            built_in!(sandfan_daytona::DaytonaConfig, |config, _| sandfan_daytona::DaytonaProvider::new(config)),
             #[cfg(feature = "docker")]
-            Kind::new(sandfan_docker::KIND, |config, context| {
-                sandfan_docker::DockerProvider::new(context.project, config)
-            })
-            .user_keys(sandfan_docker::DockerConfig::USER_KEYS),
+            built_in!(sandfan_docker::DockerConfig, |config, context| sandfan_docker::DockerProvider::new(
+                context.project,
+                config
+            )),
             #[cfg(feature = "e2b")]
-            Kind::new(sandfan_e2b::KIND, |config, _| sandfan_e2b::E2bProvider::new(config))
-                .user_keys(sandfan_e2b::E2bConfig::USER_KEYS),
+            built_in!(sandfan_e2b::E2bConfig, |config, _| sandfan_e2b::E2bProvider::new(config)),
             #[cfg(feature = "modal")]
-            Kind::new(sandfan_modal::KIND, |config, _| sandfan_modal::ModalProvider::new(config))
-                .user_keys(sandfan_modal::ModalConfig::USER_KEYS),
+            built_in!(sandfan_modal::ModalConfig, |config, _| sandfan_modal::ModalProvider::new(config)),
             #[cfg(feature = "sprites")]
-            Kind::new(sandfan_sprites::KIND, |config, _| sandfan_sprites::SpritesProvider::new(config))
-                .user_keys(sandfan_sprites::SpritesConfig::USER_KEYS),
+            built_in!(sandfan_sprites::SpritesConfig, |config, _| sandfan_sprites::SpritesProvider::new(config)),
             #[cfg(feature = "ssh")]
-            Kind::new(sandfan_ssh::KIND, |config, _| sandfan_ssh::SshProvider::new(config))
-                .user_keys(sandfan_ssh::SshConfig::USER_KEYS),
+            built_in!(sandfan_ssh::SshConfig, |config, _| sandfan_ssh::SshProvider::new(config)),
             #[cfg(feature = "worktree")]
-            Kind::new(sandfan_worktree::KIND, |config, context| {
-                Ok(sandfan_worktree::WorktreeProvider::new(context.project, config))
-            }),
+            built_in!(sandfan_worktree::WorktreeConfig, |config, context| sandfan_worktree::WorktreeProvider::new(
+                context.project,
+                config
+            )),
         ];
         kinds.into_iter().fold(Self { kinds: BTreeMap::new() }, Self::with)
     }

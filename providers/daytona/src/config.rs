@@ -11,6 +11,7 @@ const DAY: Duration = Duration::from_secs(24 * 3600);
 /// The settings of a [`DaytonaProvider`](crate::DaytonaProvider).
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct DaytonaConfig {
     /// A registry's image if it holds a `:` or a `/`, and otherwise the name or id of one in the
@@ -22,6 +23,7 @@ pub struct DaytonaConfig {
     pub folder: PathBuf,
     /// How long a sandbox lasts if its spec does not say. One hour by default.
     #[serde(deserialize_with = "settings::duration")]
+    #[cfg_attr(feature = "schema", schemars(with = "String"))]
     pub lifetime: Duration,
     /// What becomes of a sandbox whose time is up. By default it is deleted, unless it has no GPU and is
     /// [to be collected](sandfan_core::Spec::collect_within). Pausing makes sandboxes persistent in
@@ -29,15 +31,18 @@ pub struct DaytonaConfig {
     pub on_expiry: Option<OnExpiry>,
     /// How long a sandbox may take to start before it is replaced. Ten minutes by default.
     #[serde(deserialize_with = "settings::duration")]
+    #[cfg_attr(feature = "schema", schemars(with = "String"))]
     pub start_timeout: Duration,
     /// How long a preview link works: up to seven days, and one by default.
     #[serde(deserialize_with = "settings::duration")]
+    #[cfg_attr(feature = "schema", schemars(with = "String"))]
     pub link_lifetime: Duration,
     /// If not empty, the only domains and IPv4 blocks that commands may connect to.
     pub allow: Vec<String>,
     /// The most creates in a second. 5 by default. It slows down by itself if Daytona asks.
     pub creates_per_second: f64,
     /// The API key, in place of `DAYTONA_API_KEY`.
+    #[cfg_attr(feature = "schema", schemars(with = "String"))]
     pub api_key: Option<Secret>,
     /// The API's URL, in place of `DAYTONA_V2_API_URL`.
     pub api_url: Option<String>,

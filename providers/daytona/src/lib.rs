@@ -30,6 +30,7 @@ use sandfan_git::CodeIn;
 
 pub use config::DaytonaConfig;
 pub use sandfan_cloud::settings::OnExpiry;
+pub use sandfan_git::History;
 
 use crate::vendor::Daytona;
 

@@ -151,13 +151,9 @@ impl Logs {
                 .await?
                 .json()?,
         };
-        let signals = [("SIGHUP", 1), ("SIGINT", 2), ("SIGQUIT", 3), ("SIGTERM", 15)];
         match (reason.as_deref(), exit_code) {
             (Some("exited"), Some(code)) => Ok(code),
-            (Some("signaled" | "timed_out"), _) => {
-                Ok(128
-                    + signals.iter().find(|(name, _)| signal.as_deref() == Some(name)).map_or(9, |(_, number)| *number))
-            }
+            (Some("signaled" | "timed_out"), _) => Ok(sandfan_process::signal_exit_code(&signal.unwrap_or_default())),
             _ => Err(Error::new(
                 ErrorKind::Transport,
                 "the command ended with no exit status, as when its sandbox restarts",

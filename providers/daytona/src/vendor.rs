@@ -218,6 +218,7 @@ impl Vendor for Daytona {
             Err(failure) if failure.status() == Some(409) && failure.error.kind() == ErrorKind::Other => {
                 self.reach(id).await?.map(Launched::Found).ok_or(failure.error)
             }
+            Err(failure) if failure.in_doubt => Err(sandfan_cloud::may_yet_appear(self.explain(failure, spec), id)),
             Err(failure) => Err(self.explain(failure, spec)),
         }
     }

@@ -1,9 +1,11 @@
+use sandfan_core::{Error, Result};
 use sandfan_git::History;
 use serde::Deserialize;
 
 /// The settings of a [`DockerProvider`](crate::DockerProvider).
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct DockerConfig {
     /// The image, which is pulled if it is missing. [`DEFAULT_IMAGE`](Self::DEFAULT_IMAGE) by default.
@@ -30,9 +32,19 @@ pub struct DockerConfig {
 
 impl DockerConfig {
     /// Debian with git, curl and CA certificates, from Docker's official images.
-    pub const DEFAULT_IMAGE: &str = "buildpack-deps:bookworm-scm";
+    pub const DEFAULT_IMAGE: &str = sandfan_process::DEFAULT_IMAGE;
     /// The keys that a file in a repository must not set.
     pub const USER_KEYS: &[&str] = &["host"];
+
+    pub(crate) fn check(&self) -> Result<()> {
+        if self.devcontainer && self.image.is_some() {
+            return Err(Error::invalid("`devcontainer` chooses the image: remove it, or `image`"));
+        }
+        if self.pids < 64 {
+            return Err(Error::invalid("`pids` must be 64 or more: sandfan's own shells count too"));
+        }
+        self.image.as_deref().map_or(Ok(()), sandfan_process::check_image)
+    }
 }
 
 impl Default for DockerConfig {

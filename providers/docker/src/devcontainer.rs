@@ -16,7 +16,7 @@ use self::build::Build;
 use self::variables::Variables;
 use crate::container::Blueprint;
 use crate::errors::Purpose;
-use crate::{DockerWorkspace, image};
+use crate::{DockerWorkspace, images};
 
 const PLACES: [&str; 2] = [".devcontainer/devcontainer.json", ".devcontainer.json"];
 /// Keys that mean nothing outside an editor.
@@ -94,7 +94,7 @@ impl DevContainer {
             (Some(build), _) => build.run(client, &self.project, &self.path, spec).await?,
             (None, image) => {
                 let image = image.unwrap_or_default();
-                image::ensure(client, &image, spec).await.map(|()| image)?
+                images::ensure(client, &image, spec).await.map(|()| image)?
             }
         };
         let config = client.inspect_image(&image).await.to("inspect the image")?.config.unwrap_or_default();

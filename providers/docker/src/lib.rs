@@ -21,13 +21,14 @@ mod container;
 mod daemon;
 mod devcontainer;
 mod errors;
-mod image;
+mod images;
 mod provider;
 mod transport;
 mod workspace;
 
 pub use config::DockerConfig;
 pub use provider::DockerProvider;
+pub use sandfan_git::History;
 pub use workspace::DockerWorkspace;
 
 /// The provider's `kind` in a config file.

@@ -1,6 +1,5 @@
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use bollard::query_parameters::{ListImagesOptions, RemoveImageOptions};
 use sandfan_core::{
@@ -8,20 +7,18 @@ use sandfan_core::{
     Workspace, WorkspaceId, WorkspaceInfo, WorkspaceStatus, async_trait,
 };
 use sandfan_git::{Code, CodeIn};
-use sandfan_process::{GpuSlots, IdLocks, Shell};
-use tokio::sync::{Mutex, OnceCell};
+use sandfan_process::{GpuSlots, IdLocks, Once, Shell};
+use tokio::sync::OnceCell;
 
 use crate::container::{self, Blueprint};
 use crate::daemon::Daemon;
 use crate::devcontainer::DevContainer;
 use crate::errors::Purpose;
 use crate::transport::Exec;
-use crate::{DockerConfig, DockerWorkspace, KIND, image};
+use crate::{DockerConfig, DockerWorkspace, KIND, images};
 
 /// Snapshots are the tags of this image.
 pub(crate) const SNAPSHOTS: &str = "sandfan-snapshot";
-/// For this long, tasks that waited for a pull or a build share its failure and do not repeat it.
-const FAILURE_LASTS: Duration = Duration::from_secs(10);
 
 /// Makes containers on one daemon. Clones share the provider.
 #[derive(Clone, Debug)]
@@ -34,7 +31,7 @@ struct Shared {
     code_in: CodeIn,
     daemon: OnceCell<Daemon>,
     devcontainer: OnceCell<Option<DevContainer>>,
-    blueprint: Mutex<Option<(Result<Blueprint>, Instant)>>,
+    blueprint: Once<Blueprint>,
     turns: IdLocks,
     gpus: GpuSlots,
 }
@@ -43,13 +40,7 @@ impl DockerProvider {
     /// Makes a provider, or refuses settings that contradict each other. `project` is the root of
     /// the repository whose `devcontainer.json` is meant.
     pub fn new(project: impl Into<PathBuf>, config: DockerConfig) -> Result<Self> {
-        if config.devcontainer && config.image.is_some() {
-            return Err(Error::invalid("`devcontainer` chooses the image: remove it, or `image`"));
-        }
-        if config.pids < 64 {
-            return Err(Error::invalid("`pids` must be 64 or more: sandfan's own shells count too"));
-        }
-        config.image.as_deref().map_or(Ok(()), image::check_name)?;
+        config.check()?;
         let code_in = CodeIn::new().history(config.history).lfs(config.lfs).include(&config.include);
         let (daemon, devcontainer, blueprint, turns) = Default::default();
         let daemon_names = ["DOCKER_HOST", "DOCKER_CONTEXT"].map(std::env::var_os);
@@ -75,31 +66,27 @@ impl DockerProvider {
         self.0.devcontainer.get_or_try_init(read).await.map(Option::as_ref)
     }
 
-    /// Pulls or builds the image, once however many ask at the same moment.
+    /// Pulls or builds the image.
     async fn blueprint(&self, spec: &Spec) -> Result<Blueprint> {
-        let mut known = self.0.blueprint.lock().await;
-        if let Some((blueprint, _)) =
-            known.as_ref().filter(|(result, at)| result.is_ok() || at.elapsed() < FAILURE_LASTS)
-        {
-            return blueprint.clone();
-        }
         let (client, config) = (&self.daemon().await?.client, &self.0.config);
         let image = config.image.as_deref().unwrap_or(DockerConfig::DEFAULT_IMAGE);
         let made = match self.devcontainer().await? {
             Some(devcontainer) => devcontainer.blueprint(client, spec).await,
-            None => image::ensure(client, image, spec)
+            None => images::ensure(client, image, spec)
                 .await
                 .map(|()| Blueprint { image: image.into(), ..Default::default() }),
         };
-        let made = made.map(|blueprint| Blueprint { user: config.user.clone().or(blueprint.user), ..blueprint });
-        known.insert((made, Instant::now())).0.clone()
+        made.map(|blueprint| Blueprint { user: config.user.clone().or(blueprint.user), ..blueprint })
     }
 
     pub(crate) async fn make(&self, spec: &Spec) -> Result<DockerWorkspace> {
         self.validate(spec)?;
-        let id = spec.get_id();
-        let _turn = self.0.turns.lock(id).await;
-        let client = &self.daemon().await?.client;
+        let provider = self.clone();
+        self.0.turns.see_through(spec, |spec| async move { provider.make_in_turn(&spec).await }).await
+    }
+
+    async fn make_in_turn(&self, spec: &Spec) -> Result<DockerWorkspace> {
+        let (id, client) = (spec.get_id(), &self.daemon().await?.client);
         match container::find(client, Some(id)).await?.first() {
             Some(found) if found.info.status != WorkspaceStatus::Incomplete => return self.open(id).await,
             Some(_) => container::remove(client, id).await?,
@@ -109,7 +96,7 @@ impl DockerProvider {
         spec.report(Progress::Step("getting the image".into()));
         let blueprint = match spec.get_snapshot() {
             Some(name) => self.snapshot_blueprint(name).await?,
-            None => spec.get_cancel().unless(self.blueprint(spec)).await?,
+            None => spec.get_cancel().unless(self.0.blueprint.get(self.blueprint(spec))).await?,
         };
         let exists = async |id, _| Ok(!container::find(client, Some(&id)).await?.is_empty());
         let loan = self.0.gpus.borrow(spec, b"", exists).await?;
@@ -212,6 +199,7 @@ impl Provider for DockerProvider {
     }
 
     async fn remove(&self, id: &WorkspaceId) -> Result<()> {
+        let _turn = self.0.turns.lock(id).await;
         container::remove(&self.daemon().await?.client, id).await.inspect(|()| self.0.gpus.give_back())
     }
 
@@ -227,7 +215,8 @@ impl Snapshots for DockerProvider {
         if self.0.config.devcontainer {
             return Ok(None);
         }
-        let Blueprint { image, user, .. } = spec.get_cancel().unless(self.blueprint(spec)).await?;
+        let Blueprint { image, user, .. } =
+            spec.get_cancel().unless(self.0.blueprint.get(self.blueprint(spec))).await?;
         let image = self.daemon().await?.client.inspect_image(&image).await.to("inspect the image")?;
         Ok(Some(format!("{:?}", (image.id, user, self.0.config.allow_sudo))))
     }

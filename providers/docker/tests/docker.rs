@@ -1,12 +1,12 @@
 //! Against the real engine.
 #![allow(clippy::unwrap_used)]
 
-use sandfan_conformance::{CheckStatus, Suite};
+use sandfan_conformance::Suite;
 use sandfan_core::{
     Command, ErrorKind, JobEnd, Provider, Snapshot, Snapshots, Source, Spec, Workspace, WorkspaceStatus,
 };
 use sandfan_docker::{DockerConfig, DockerProvider, DockerWorkspace};
-use sandfan_testkit::{BUSYBOX_IMAGE, GNU_IMAGE, Project, docker, has_docker};
+use sandfan_testkit::{BUSYBOX_IMAGE, GNU_IMAGE, Project, Row, conform, docker, has_docker};
 
 fn provider(image: &str, adjust: impl FnOnce(&mut DockerConfig)) -> Option<DockerProvider> {
     let mut config = DockerConfig::default();
@@ -17,9 +17,9 @@ fn provider(image: &str, adjust: impl FnOnce(&mut DockerConfig)) -> Option<Docke
 
 async fn passes_the_suite(image: &str) {
     let Some(provider) = provider(image, |_| {}) else { return };
-    let report = Suite::new(provider).filter(std::env::var("SANDFAN_CHECKS").unwrap_or_default()).run(|_| {}).await;
-    let skipped = report.checks.iter().filter(|check| check.status == CheckStatus::Skipped);
-    assert!(report.passed() && skipped.into_iter().all(|check| check.name == "capability/gpu"), "{report}");
+    let row =
+        (image == GNU_IMAGE).then_some(Row { provider: "[docker](docs/docker.md)", against: "a real Docker engine" });
+    conform(Suite::new(provider), "", &["capability/gpu"], row).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]

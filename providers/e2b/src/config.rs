@@ -9,6 +9,7 @@ use serde::Deserialize;
 /// The settings of an [`E2bProvider`](crate::E2bProvider).
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct E2bConfig {
     /// The template's name or id. `base` by default.
@@ -17,6 +18,7 @@ pub struct E2bConfig {
     pub folder: PathBuf,
     /// How long a sandbox lasts if its spec does not say. One hour by default.
     #[serde(deserialize_with = "settings::duration")]
+    #[cfg_attr(feature = "schema", schemars(with = "String"))]
     pub lifetime: Duration,
     /// What becomes of a sandbox whose time is up. By default it is paused, and kept for a week.
     pub on_expiry: OnExpiry,
@@ -25,6 +27,7 @@ pub struct E2bConfig {
     /// The most creates in a second. 5 by default. It slows down by itself if E2B asks.
     pub creates_per_second: f64,
     /// The API key, in place of `E2B_API_KEY`.
+    #[cfg_attr(feature = "schema", schemars(with = "String"))]
     pub api_key: Option<Secret>,
     /// The service's domain, in place of `E2B_DOMAIN`.
     pub domain: Option<String>,

@@ -150,9 +150,7 @@ impl Events {
 impl End {
     /// A signal comes by Go's name for it alone.
     fn code(&self) -> i32 {
-        let signals = [("hangup", 1), ("interrupt", 2), ("quit", 3), ("segmentation", 11), ("terminated", 15)];
-        let signal = signals.iter().find(|(name, _)| self.status.contains(name)).map_or(9, |(_, number)| *number);
-        if self.exited { self.exit_code } else { 128 + signal }
+        if self.exited { self.exit_code } else { sandfan_process::signal_exit_code(&self.status) }
     }
 }
 

@@ -28,6 +28,7 @@ use sandfan_git::CodeIn;
 
 pub use config::E2bConfig;
 pub use sandfan_cloud::settings::OnExpiry;
+pub use sandfan_git::History;
 
 use crate::vendor::E2b;
 

@@ -92,11 +92,13 @@ impl E2b {
                 break failure;
             }
             tokio::time::sleep(FIRST_PAUSE * 2u32.pow(doubts - 1)).await;
-            if let Some(found) = self.look_up(api, spec.get_id()).await? {
+            let in_doubt = |error| sandfan_cloud::may_yet_appear(error, spec.get_id());
+            if let Some(found) = self.look_up(api, spec.get_id()).await.map_err(in_doubt)? {
                 return Ok(found);
-            }
-            if !failure.in_doubt || !failure.error.is_retryable() || doubts == CREATE_TRIES {
+            } else if !failure.in_doubt {
                 break failure;
+            } else if !failure.error.is_retryable() || doubts == CREATE_TRIES {
+                return Err(in_doubt(self.explain(failure, spec)));
             }
         };
         Err(self.explain(failure, spec))

@@ -9,6 +9,7 @@ use serde::Deserialize;
 /// The settings of a [`ModalProvider`](crate::ModalProvider).
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct ModalConfig {
     /// The app that holds the sandboxes, made if need be. `sandfan` by default.
@@ -29,14 +30,17 @@ pub struct ModalConfig {
     pub tags: BTreeMap<String, String>,
     /// How long a sandbox lasts if its spec does not say. Modal cannot extend it. Four hours by default.
     #[serde(deserialize_with = "settings::duration")]
+    #[cfg_attr(feature = "schema", schemars(with = "String"))]
     pub lifetime: Duration,
     /// Added to each lifetime, in case Modal counts the wait for a machine against it. A sandbox that has
     /// waited this long is replaced by a new one, at the back of the line. 15 minutes by default.
     #[serde(deserialize_with = "settings::duration")]
+    #[cfg_attr(feature = "schema", schemars(with = "String"))]
     pub queue_allowance: Duration,
     /// How long a sandbox that is [to be collected](sandfan_core::Spec::collect_within) waits, with no job
     /// and no client, before it moves its files to a volume and exits. One minute by default, ten at most.
     #[serde(deserialize_with = "settings::duration")]
+    #[cfg_attr(feature = "schema", schemars(with = "String"))]
     pub park_after: Duration,
     /// If not empty, the only domains and IPv4 blocks that commands may connect to.
     pub allow: Vec<String>,
@@ -49,8 +53,10 @@ pub struct ModalConfig {
     /// The profile in `~/.modal.toml`, in place of `MODAL_PROFILE`.
     pub profile: Option<String>,
     /// The token's id, in place of `MODAL_TOKEN_ID`.
+    #[cfg_attr(feature = "schema", schemars(with = "String"))]
     pub token_id: Option<Secret>,
     /// The token's secret, in place of `MODAL_TOKEN_SECRET`.
+    #[cfg_attr(feature = "schema", schemars(with = "String"))]
     pub token_secret: Option<Secret>,
     /// The API's URL, in place of `MODAL_SERVER_URL`.
     pub server_url: Option<String>,

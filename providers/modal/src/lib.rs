@@ -35,6 +35,7 @@ use sandfan_core::Result;
 use sandfan_git::CodeIn;
 
 pub use config::ModalConfig;
+pub use sandfan_git::History;
 
 use crate::vendor::Modal;
 
@@ -55,6 +56,8 @@ impl ModalProvider {
 }
 
 /// A sandbox. Clones share the workspace.
+///
+/// While a handle lives, a sandbox that is [to be collected](sandfan_core::Spec::collect_within) does not park, and so bills.
 #[derive(Clone, Debug)]
 pub struct ModalWorkspace(Sandbox<Modal>);
 

@@ -147,13 +147,7 @@ impl Modal {
                 self.look_up(control, id).await?.ok_or_else(stopping)?
             }
             Err(status) if rpc::is_in_doubt(&status) => {
-                let in_doubt = || {
-                    let error = control.explain(&status);
-                    let warning = format!(
-                        "a sandbox may yet appear, and `sandfan ws destroy --discard --provider modal {id}` removes it"
-                    );
-                    Error::new(error.kind(), format!("{}; {warning}", error.message()))
-                };
+                let in_doubt = || sandfan_cloud::may_yet_appear(control.explain(&status), id);
                 self.look_up(control, id).await.ok().flatten().ok_or_else(in_doubt)?
             }
             Err(status) => return Err(control.explain(&status)),
@@ -305,11 +299,9 @@ impl Vendor for Modal {
 
     async fn remove(&self, id: &WorkspaceId) -> Result<()> {
         let (control, known) = (self.control().await?, self.made().get(id).cloned());
-        let sandbox = match known {
-            Some(sandbox) => Some(sandbox),
-            None => self.look_up(control, id).await?.map(|live| live.id),
-        };
-        if let Some(sandbox_id) = sandbox {
+        // Another process may have reopened it in a new sandbox, and ours may be too new to be found by name.
+        let named = self.look_up(control, id).await?.map(|live| live.id);
+        for sandbox_id in std::collections::BTreeSet::from_iter(known.into_iter().chain(named)) {
             control.call_if_there(SandboxTerminateRequest { sandbox_id: sandbox_id.clone() }).await?;
             control.ended().insert(sandbox_id);
         }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use sandfan_cloud::{all_pages, settings};
-use sandfan_core::{Cancel, Error, ErrorKind, Result, Secret};
+use sandfan_core::{Error, ErrorKind, Result, Secret, Spec};
 use sandfan_http::{Address, Dialect, Pacer, Refusal, Service, Verdict};
 use serde::Deserialize;
 use serde_json::Value;
@@ -63,28 +63,30 @@ impl Api {
 
     /// Returns the sprite that `body` names, and whether it is certain that this call made it.
     /// Names are unique, so a repeat makes no second one.
-    pub(crate) async fn create(&self, name: &str, body: &Value, cancel: &Cancel) -> Result<(Described, bool)> {
+    pub(crate) async fn create(&self, name: &str, body: &Value, spec: &Spec) -> Result<(Described, bool)> {
         let mut tries = 0u32;
         loop {
             tries += 1;
             let create = self.service.post(&[]).json(body).deadline(Some(CREATE_TIME)).paced(&self.creates);
             // Once a try is in doubt, only seeing it through says what there is to remove.
-            let create = if tries == 1 { create.cancel_with(cancel) } else { create };
+            let create = if tries == 1 { create.cancel_with(spec.get_cancel()) } else { create };
             let failure = match create.send().await {
                 Ok(answer) => return Ok((answer.json()?, true)),
                 Err(failure) => failure,
             };
+            let is_in_doubt = failure.in_doubt;
+            let warn = |error| if is_in_doubt { sandfan_cloud::may_yet_appear(error, spec.get_id()) } else { error };
             // A taken name gets either of these, and a full account may be refused first.
             let may_exist = failure.in_doubt || matches!(failure.status(), Some(400 | 409));
             if may_exist || failure.error.kind() == ErrorKind::Quota {
                 tokio::time::sleep(Duration::from_millis(50) * (tries - 1).pow(2)).await;
-                if let Some(found) = self.get(name).await? {
+                if let Some(found) = self.get(name).await.map_err(warn)? {
                     return Ok((found, false));
                 }
             }
             let is_only_invalid = tries == 1 && failure.status() == Some(400);
             if !may_exist || is_only_invalid || tries == CREATE_TRIES {
-                return Err(failure.error);
+                return Err(warn(failure.error));
             }
         }
     }

@@ -6,6 +6,7 @@ use serde::Deserialize;
 /// The settings of a [`SpritesProvider`](crate::SpritesProvider).
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct SpritesConfig {
     /// A sprite to keep. Workspaces are then folders on it. It is made if it is missing, and never destroyed.
@@ -19,6 +20,7 @@ pub struct SpritesConfig {
     /// The most creates in a second. 4 by default. It slows down by itself if Fly.io asks.
     pub creates_per_second: f64,
     /// The token, in place of `SPRITES_TOKEN`.
+    #[cfg_attr(feature = "schema", schemars(with = "String"))]
     pub token: Option<Secret>,
     /// The API's URL, in place of `SPRITES_API_URL`.
     pub api_url: Option<String>,
@@ -29,6 +31,7 @@ pub struct SpritesConfig {
     /// `.gitignore` patterns of ignored files to copy in.
     pub include: Vec<String>,
     /// Read only to say why it cannot be had.
+    #[cfg_attr(feature = "schema", schemars(skip))]
     image: Option<String>,
 }
 

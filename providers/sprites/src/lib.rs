@@ -30,6 +30,7 @@ use sandfan_core::Result;
 use sandfan_git::CodeIn;
 
 pub use config::SpritesConfig;
+pub use sandfan_git::History;
 
 use crate::vendor::Sprites;
 

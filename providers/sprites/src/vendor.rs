@@ -112,7 +112,7 @@ impl Vendor for Sprites {
         if self.config.sprite.is_some() {
             let sprite = match api.get(&name).await? {
                 Some(sprite) => sprite,
-                None => api.create(&name, &json!({ "name": name }), spec.get_cancel()).await?.0,
+                None => api.create(&name, &json!({ "name": name }), spec).await?.0,
             };
             let mut is_new = false;
             let claim = |_| {
@@ -129,7 +129,7 @@ impl Vendor for Sprites {
             "labels": labels.into_iter().flatten().chain(["sandfan".into()]).collect::<Vec<_>>(),
             "url_settings": { "auth": if self.config.public_url { "public" } else { "sprite" } },
         });
-        let (sprite, is_new) = api.create(&name, &body, spec.get_cancel()).await?;
+        let (sprite, is_new) = api.create(&name, &body, spec).await?;
         Ok(Launched::of(self.machine(api, id, sprite, self.rules(spec.get_resources().network)), is_new))
     }
 

@@ -6,6 +6,7 @@ use serde::Deserialize;
 /// The settings of an [`SshProvider`](crate::SshProvider). What is not set comes from `~/.ssh/config`.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct SshConfig {
     /// A name from `~/.ssh/config`, a host name or an address, with or without `USER@`.
@@ -72,6 +73,7 @@ impl SshConfig {
 /// What to do about a host that has no known key. A changed or revoked key is always refused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub enum HostKeys {
     /// Refuse it. The default, unless `StrictHostKeyChecking` is `no` or `accept-new` for the host.

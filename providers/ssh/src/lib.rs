@@ -27,6 +27,7 @@ mod workspace;
 
 pub use config::{HostKeys, SshConfig};
 pub use provider::SshProvider;
+pub use sandfan_git::History;
 pub use workspace::SshWorkspace;
 
 /// The provider's `kind` in a config file.

@@ -8,7 +8,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use russh::client::Msg;
-use russh::{ChannelMsg, ChannelReadHalf, ChannelWriteHalf, Sig};
+use russh::{ChannelMsg, ChannelReadHalf, ChannelWriteHalf};
 use sandfan_core::{Error, ErrorKind, Result, TerminalSize, async_trait};
 use sandfan_process::{BOOT, Channel, Frame, Reader, Resize, Transport, quote};
 use tokio::sync::{mpsc, oneshot};
@@ -70,7 +70,9 @@ async fn relay(
             Some(ChannelMsg::Data { data }) => Ok(Frame::Stdout(data)),
             Some(ChannelMsg::ExtendedData { data, .. }) => Ok(Frame::Stderr(data)),
             Some(ChannelMsg::ExitStatus { exit_status }) => Ok(Frame::Exit(exit_status.min(255) as i32)),
-            Some(ChannelMsg::ExitSignal { signal_name, .. }) => Ok(Frame::Exit(128 + signal_number(&signal_name))),
+            Some(ChannelMsg::ExitSignal { signal_name, .. }) => {
+                Ok(Frame::Exit(sandfan_process::signal_exit_code(&format!("{signal_name:?}"))))
+            }
             Some(ChannelMsg::Failure) => {
                 Err(Error::new(ErrorKind::Unsupported, "the host refuses to run a command, or to give it a terminal"))
             }
@@ -84,15 +86,6 @@ async fn relay(
     }
     drop(frames);
     close(incoming, outgoing).await;
-}
-
-fn signal_number(signal: &Sig) -> i32 {
-    match signal {
-        Sig::HUP => 1,
-        Sig::INT => 2,
-        Sig::TERM => 15,
-        _ => 9,
-    }
 }
 
 #[async_trait]

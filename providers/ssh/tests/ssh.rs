@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use futures::TryStreamExt;
 use futures::future::try_join_all;
-use sandfan_conformance::{CheckStatus, Suite};
+use sandfan_conformance::Suite;
 use sandfan_core::{Chunk, Command, ErrorKind, JobEvent, Offsets, Provider, Source, Spec, Workspace};
 use sandfan_ssh::{SshConfig, SshProvider, SshWorkspace};
-use sandfan_testkit::{Relay, Sshd};
+use sandfan_testkit::{Relay, Row, Sshd, conform};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
@@ -28,8 +28,7 @@ async fn workspace(sshd: &Sshd, port: u16) -> SshWorkspace {
 async fn passes_the_suite() {
     let Some(sshd) = Sshd::start("") else { return };
     let suite = Suite::new(provider(&sshd, sshd.port)).parallel(8);
-    let report = suite.filter(std::env::var("SANDFAN_CHECKS").unwrap_or_default()).run(|_| {}).await;
-    assert!(report.passed() && report.count(CheckStatus::Skipped) == 0, "{report}");
+    conform(suite, "", &[], Some(Row { provider: "[ssh](docs/ssh.md)", against: "a real OpenSSH server" })).await;
     assert_eq!(sshd.workspaces(), 0);
 }
 

@@ -1,25 +1,19 @@
 //! Fills a worktree: from a spare tree if one fits, and so that it can become one.
 
 use std::fs;
-use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use sandfan_core::{Context, Result};
 use sandfan_git::Code;
 use sandfan_process::Launcher;
+use sandfan_process::blocking;
 
 use crate::manifest::{Manifest, back_date, checkout_time};
 use crate::spares::{Baseline, Spares};
 
 /// What git has put back is checked out for every later task too, until it is this much and the tree is noted anew.
 const MAX_LACKING: usize = 256;
-
-pub(crate) async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> io::Result<T> + Send + 'static,
-) -> io::Result<T> {
-    tokio::task::spawn_blocking(work).await?
-}
 
 /// Moves a spare into the registered, empty worktree. It must not be cancelled.
 pub(crate) async fn borrow(

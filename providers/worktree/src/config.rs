@@ -1,10 +1,12 @@
 use std::path::PathBuf;
 
+use sandfan_core::{Error, Result};
 use serde::Deserialize;
 
 /// The settings of a [`WorktreeProvider`](crate::WorktreeProvider).
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct WorktreeConfig {
     /// The folder that holds the worktrees: absolute, or relative to the repository's root.
@@ -18,6 +20,18 @@ pub struct WorktreeConfig {
     pub include: Vec<String>,
     /// Whether finished trees are made like new and used again, for as long as the provider lives. On by default.
     pub reuse: bool,
+}
+
+impl WorktreeConfig {
+    /// The keys that a file in a repository must not set. There are none.
+    pub const USER_KEYS: &[&str] = &[];
+
+    pub(crate) fn check(&self) -> Result<()> {
+        match self.dir.as_os_str().is_empty() {
+            true => Err(Error::invalid("`dir` is empty: leave it out for `.worktrees`")),
+            false => Ok(()),
+        }
+    }
 }
 
 impl Default for WorktreeConfig {

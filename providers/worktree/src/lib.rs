@@ -7,7 +7,7 @@
 //! # use sandfan_core::{Command, Source, Spec, Workspace};
 //! # use sandfan_worktree::{WorktreeConfig, WorktreeProvider, WorktreeWorkspace};
 //! # async fn example() -> sandfan_core::Result<()> {
-//! let provider = WorktreeProvider::new(".", WorktreeConfig::default());
+//! let provider = WorktreeProvider::new(".", WorktreeConfig::default())?;
 //! let workspace = WorktreeWorkspace::create(&provider, &Spec::new(Source::head("."))).await?;
 //! workspace.exec(&Command::new("cargo").arg("fmt")).await?;
 //! println!("{} files changed", workspace.fetch_diff().await?.files.len());

@@ -9,10 +9,10 @@ use sandfan_core::{
     WorkspaceInfo, WorkspaceStatus, async_trait, user_state_dir,
 };
 use sandfan_git::{Code, CodeIn, Repo};
-use sandfan_process::{GpuSlots, IdLocks, Launcher, Layout, Local, Shell};
+use sandfan_process::{GpuSlots, IdLocks, Launcher, Layout, Local, Shell, blocking};
 use tokio::sync::OnceCell;
 
-use crate::checkout::{self, blocking};
+use crate::checkout::{self};
 use crate::record::{Record, ready_flag};
 use crate::spares::{self, Spares};
 use crate::trees::NameClaim;
@@ -40,10 +40,11 @@ struct Shared {
 impl WorktreeProvider {
     /// Makes a provider that keeps its list of workspaces in the repository that holds the folder
     /// `project`, or in the user's state folder if there is none. A workspace may start from any source.
-    pub fn new(project: impl Into<PathBuf>, config: WorktreeConfig) -> Self {
+    pub fn new(project: impl Into<PathBuf>, config: WorktreeConfig) -> Result<Self> {
+        config.check()?;
         let code_in = CodeIn::new().lfs(config.lfs).include(config.include);
         let (records, turns) = Default::default();
-        Self(Arc::new(Shared {
+        Ok(Self(Arc::new(Shared {
             project: project.into(),
             dir: sandfan_core::expand_home(&config.dir),
             code_in,
@@ -52,7 +53,7 @@ impl WorktreeProvider {
             gpus: GpuSlots::new(&config.gpus, "this machine"),
             reuses: config.reuse,
             spares: OnceLock::new(),
-        }))
+        })))
     }
 
     async fn records(&self) -> Result<&PathBuf> {
@@ -74,8 +75,12 @@ impl WorktreeProvider {
 
     pub(crate) async fn make(&self, spec: &Spec) -> Result<Launcher> {
         self.validate(spec)?;
+        let provider = self.clone();
+        self.0.turns.see_through(spec, |spec| async move { provider.make_in_turn(&spec).await }).await
+    }
+
+    async fn make_in_turn(&self, spec: &Spec) -> Result<Launcher> {
         let id = spec.get_id();
-        let _turn = self.0.turns.lock(id).await;
         let state = self.state(id).await?;
         match Record::read(&state)? {
             Some(record) if ready_flag(&state).exists() => return self.launcher(id, &record, &state),

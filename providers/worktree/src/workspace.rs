@@ -1,6 +1,6 @@
 use sandfan_core::{
-    Command, Diff, DiffOptions, Endpoint, Files, Jobs, Ports, Process, Pty, Result, Spec, Workspace, WorkspaceId,
-    async_trait,
+    Command, Diff, DiffOptions, Endpoint, Files, Jobs, Output, Ports, Process, Pty, Result, Spec, Workspace,
+    WorkspaceId, async_trait,
 };
 use sandfan_process::Launcher;
 
@@ -26,6 +26,10 @@ impl Workspace for WorktreeWorkspace {
     async fn create(provider: &WorktreeProvider, spec: &Spec) -> Result<Self> {
         let launcher = provider.make(spec).await.map_err(|error| error.during(KIND, "create"))?;
         Ok(Self::new(provider, launcher))
+    }
+
+    async fn exec(&self, command: &Command) -> Result<Output> {
+        self.launcher.exec(command).await
     }
 
     async fn stream(&self, command: &Command) -> Result<Process> {

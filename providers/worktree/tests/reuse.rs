@@ -18,7 +18,7 @@ async fn a_tree_is_used_again_unless_that_is_off_and_goes_with_its_provider() {
     for reuse in [true, false] {
         let (project, mut config) = (Project::new(), WorktreeConfig::default());
         (config.reuse, config.include) = (reuse, vec![".env".into()]);
-        let provider = WorktreeProvider::new(project.root(), config);
+        let provider = WorktreeProvider::new(project.root(), config).unwrap();
         project.sh("echo secret >.env");
         let (first, stamp) = create(&provider, &project).await;
         first.exec(&Command::shell("echo edit >>.gitignore")).await.unwrap();
@@ -37,7 +37,7 @@ async fn a_tree_is_used_again_unless_that_is_off_and_goes_with_its_provider() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_tree_that_a_stranger_is_in_or_of_another_commit_is_not() {
     let project = Project::new();
-    let provider = WorktreeProvider::new(project.root(), WorktreeConfig::default());
+    let provider = WorktreeProvider::new(project.root(), WorktreeConfig::default()).unwrap();
     let (first, stamp) = create(&provider, &project).await;
     let mut stranger = std::process::Command::new("sleep").arg("60").current_dir(first.files().root()).spawn().unwrap();
     first.destroy().await.unwrap();
@@ -56,6 +56,6 @@ async fn a_tree_that_a_stranger_is_in_or_of_another_commit_is_not() {
 async fn the_spares_of_a_dead_process_are_removed() {
     let project = Project::new();
     project.write(".git/sandfan/spare-trees/dead/tree/file", "");
-    WorktreeProvider::new(project.root(), WorktreeConfig::default()).list().await.unwrap();
+    WorktreeProvider::new(project.root(), WorktreeConfig::default()).unwrap().list().await.unwrap();
     assert_eq!(project.sh("ls .git/sandfan/spare-trees"), "");
 }

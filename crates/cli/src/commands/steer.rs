@@ -1,8 +1,9 @@
 //! `send` and `cancel`.
 
+use std::io::Read;
 use std::time::Duration;
 
-use sandfan::runner::{Runs, StoredRun, TaskState, TaskStatus};
+use sandfan::runner::{Runs, StoredRun, Task, TaskState, TaskStatus};
 use sandfan::{Context, Error, Result};
 
 use crate::exit::{self, Exit, Failure};
@@ -17,9 +18,9 @@ pub(super) async fn send(args: args::Send, json: bool) -> Exit {
     let repo = project::repo().await?;
     let (stored, TaskState { id, .. }) = find_task(&Runs::new(&repo), &args.task).map_err(Failure::usage)?;
     let message = match args.message.as_str() {
-        "-" => {
-            std::io::read_to_string(std::io::stdin()).context(|| "cannot read the message").map_err(Failure::usage)?
-        }
+        "-" => std::io::read_to_string(std::io::stdin().take(Task::MAX_PROMPT_BYTES as u64 + 1))
+            .context(|| "cannot read the message")
+            .map_err(Failure::usage)?,
         _ => args.message,
     };
     let mut interrupts = Interrupts::catch()?;

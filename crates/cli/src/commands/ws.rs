@@ -57,6 +57,7 @@ async fn create(args: Create, json: bool) -> Exit {
     let shown = steps.clone();
     let spec = spec.cancel_with(cancel_on_interrupt()?).on_progress(move |news| match news {
         Progress::Warning(text) => note(Tone::Warning, "warning:", text),
+        Progress::Queued(why) => note(Tone::Warning, "waiting for room in the account:", why),
         Progress::Step(text) => steps.begin("create:".into(), text),
         _ => {}
     });

@@ -5,7 +5,7 @@ use std::io::{Read, Seek, SeekFrom};
 
 use sandfan::agents::Transcript;
 use sandfan::runner::{Conflict, LogStream, Phase, RunState, StoredRun, TaskState, TaskStatus};
-use sandfan::text::one_line;
+use sandfan::text::{counted, one_line};
 use serde::Serialize;
 
 use crate::output::{Tone, note, print, print_json, print_table};
@@ -133,7 +133,7 @@ pub(crate) fn changes(task: &TaskState) -> String {
         (None, _) if task.status == TaskStatus::Succeeded => "none".into(),
         (None, _) => "-".into(),
         (_, files) => {
-            format!("{files} file{} +{} -{}", if files == 1 { "" } else { "s" }, task.insertions, task.deletions)
+            format!("{} +{} -{}", counted(files, "file"), task.insertions, task.deletions)
         }
     }
 }

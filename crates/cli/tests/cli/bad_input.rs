@@ -128,3 +128,17 @@ fn a_long_chain_is_checked_and_too_many_tasks_are_refused() {
     project.plan(&chain(10_000), &["--dry-run"]).exits(0);
     project.plan(&chain(10_001), &[]).exits(2).says(["from 1 to 10000"]);
 }
+
+#[test]
+fn what_is_past_a_limit_is_refused_before_it_takes_memory() {
+    let project = Project::new();
+    let values = |count: usize| Vec::from_iter((0..count).map(|value| format!("'{value}'"))).join(", ");
+    let prompted = |more: &str| format!("[[task]]\nid = 'a'\nagent = 'claude'\nprompt_file = 'prompt'\n{more}");
+    project.write("../prompt", vec![b'p'; 16 * 1024 * 1024 + 1]);
+    project.plan(&prompted(""), &[]).exits(2).says(["plan.toml:", "the prompt is past the limit of 16 MiB"]);
+    project.write("../prompt", vec![b'p'; 1024 * 1024]);
+    project.plan(&prompted(&format!("matrix.N = [{}]", values(9000))), &[]).exits(2).says(["plan.toml:1:", "256 MiB"]);
+    let sweep = |id| format!("[[task]]\nid = '{id}'\nrun = 'true'\nmatrix.N = [{}]\n", values(5000));
+    project.plan(&format!("{}{}collect = 'a'", sweep("a"), sweep("b")), &[]).exits(2).says(["plan.toml:5:", "256 MiB"]);
+    assert_eq!(project.sh("ls .git | grep -c sandfan || :"), "0");
+}

@@ -35,7 +35,14 @@ fn worktrees_pass_from_any_folder_without_the_programs_that_a_mac_lacks() {
 fn a_filter_chooses_checks() {
     let project = Project::new();
     let ran = project.run(&["conformance", "--provider", "reference", "--filter", "files/odd"]).exits(0);
-    assert_eq!(ran.stdout(), "reference: 1 passed, 0 failed, 0 unsupported, 0 skipped\n");
+    let lines = Vec::from_iter(ran.stdout().lines().map(|line| line.split(':').next().unwrap().to_owned()));
+    assert_eq!(lines, ["create", "exec", "reference", "nothing remains"]);
+    assert!(ran.stdout().contains("reference: 1 passed, 0 failed, 0 unsupported, 0 skipped\n"));
+    let junit = project.run(&["conformance", "--filter", "capability/p", "--format", "junit"]).exits(0).stdout();
+    project.write("../report.xml", junit);
+    let read = "import xml.etree.ElementTree as T; s = T.parse('../report.xml').find('testsuite'); \
+                print(len(s.findall('testcase')), s.get('tests'), len(s.findall('*/skipped')), s.get('skipped'), len(s.findall('*/property')))";
+    assert_eq!(project.sh(&format!("/usr/bin/python3 -c {read:?}")), "6 6 2 2 6");
     project.run(&["conformance", "--filter", "nothing like it"]).exits(2).says(["the groups are lifecycle, exec"]);
 }
 

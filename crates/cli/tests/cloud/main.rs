@@ -3,6 +3,7 @@
 
 #[macro_use]
 mod every;
+mod account;
 mod daytona;
 mod e2b;
 mod modal;
@@ -14,9 +15,9 @@ use std::time::Duration;
 
 use clap::ValueEnum;
 use sandfan::{AnyProvider, AnyWorkspace, Config, ErrorKind, Provider, Source, Spec, Workspace};
-use sandfan_conformance::{CheckStatus, Suite};
+use sandfan_conformance::Suite;
 use sandfan_emulators::{Emulator, Options, Vendor};
-use sandfan_testkit::{Project, Ran, cloud_table, emulate};
+use sandfan_testkit::{Project, Ran, Row, cloud_table, conform, emulate};
 
 /// Makes a [`Rig`], or ends a test that this machine cannot run.
 #[macro_export]
@@ -85,11 +86,9 @@ impl Rig {
     }
 
     async fn conform_with(&self, suite: Suite, filter: &str, skipped: &[&str]) {
-        let filter = std::env::var("SANDFAN_CHECKS").unwrap_or(filter.into());
-        let suite = suite.parallel(8).reach(self.cloud.url()).filter(&filter);
-        let report = suite.timeout(Duration::from_secs(400)).run(|check| println!("{check}")).await;
-        let mut passed_over = report.checks.iter().filter(|check| check.status == CheckStatus::Skipped);
-        assert!(report.passed() && passed_over.all(|check| skipped.contains(&check.name.as_str())), "{report}");
+        let suite = suite.parallel(8).reach(self.cloud.url()).timeout(Duration::from_secs(400));
+        let provider = format!("[{0}](docs/{0}.md)", self.kind);
+        conform(suite, filter, skipped, Some(Row { provider: &provider, against: "**an emulator**" })).await;
         self.assert_empty();
     }
 

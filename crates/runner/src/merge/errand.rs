@@ -7,8 +7,8 @@ use sandfan_core::text::shorten;
 use sandfan_core::{Error, ErrorKind, ObjectId, Result};
 
 use super::{MergeStatus, MergedTask, Merger};
-use crate::event::lossy;
 use crate::plan::Work;
+use crate::store::event::lossy;
 use crate::{AgentOn, Gc, Phase, Plan, Runner, Runs, Task, TaskState, TaskStatus};
 
 /// How many characters of a task's prompt a resolving agent is shown.
@@ -75,7 +75,7 @@ impl Merger<'_> {
         let (base, max_cost) =
             (Some(base.to_string()), self.runner.max_cost.filter(|_| self.runner.agent_of(&task).is_some()));
         let runner = Runner { base, against: None, max_cost, keep: false, is_errand: true, ..self.runner.clone() };
-        let run = runner.start(Plan { tasks: vec![task] }).await?;
+        let run = runner.start(Plan { tasks: vec![task], overflow: None }).await?;
         let (id, control, mut ended) = (run.stored().id().to_owned(), run.control(), pin!(run.wait()));
         let mut state = tokio::select! {
             state = &mut ended => state,

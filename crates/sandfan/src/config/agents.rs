@@ -19,17 +19,26 @@ const MAX_DEPTH: usize = 6;
 pub(super) type Agents = BTreeMap<String, Result<Agent>>;
 
 #[derive(Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields, expecting = "a table of an agent's settings")]
 pub(super) struct AgentTable {
+    /// The program and its arguments, in which `{prompt}`, `{prompt_file}` and `{model}` are filled in.
+    #[cfg_attr(feature = "schema", schemars(with = "Option<Vec<String>>"))]
     command: Option<Spanned<Vec<String>>>,
+    /// How to talk to it.
+    #[cfg_attr(feature = "schema", schemars(with = "Option<Protocol>"))]
     protocol: Option<Spanned<Protocol>>,
-    /// A boolean, or a shell line.
+    /// A shell line that installs it in a sandbox, or `false`.
     install: Option<Parsed<String>>,
+    /// The variables that it logs in with.
+    #[cfg_attr(feature = "schema", schemars(with = "Option<Names>"))]
     credentials: Option<Spanned<Names>>,
+    /// Whether it is told about reports and earlier tasks after its prompt. On by default.
     briefing: Option<bool>,
 }
 
 #[derive(Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 enum Protocol {
     Text,

@@ -9,7 +9,7 @@ use sandfan_core::{AnyProvider, Error, Labels, Result};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use super::schema::as_value;
+use super::document::as_value;
 use super::sources::{NOWHERE, Sources};
 use super::values::Parsed;
 use crate::{Kind, ProviderContext, Registry};

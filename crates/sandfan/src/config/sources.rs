@@ -70,7 +70,7 @@ pub(super) struct Sources(Vec<Source>);
 
 impl std::fmt::Debug for Sources {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_list().entries(self.0.iter().map(|source| &source.name)).finish()
+        f.debug_list().entries(self.names()).finish()
     }
 }
 
@@ -164,6 +164,10 @@ impl Sources {
     /// Resolves a path against the folder of the file that it is written in.
     pub(super) fn resolve(&self, path: &Spanned<String>) -> PathBuf {
         self.source(&path.span()).map_or(Path::new(""), |source| &source.folder).join(path.get_ref())
+    }
+
+    pub(super) fn names(&self) -> Vec<&str> {
+        self.0.iter().map(|source| source.name.as_str()).collect()
     }
 
     pub(super) fn last_name(&self) -> &str {

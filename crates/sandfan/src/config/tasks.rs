@@ -9,7 +9,7 @@ use sandfan_runner::Task;
 use toml::Spanned;
 
 use super::Config;
-use super::schema::TaskTable;
+use super::document::TaskTable;
 use super::sources::read_text;
 
 fn value<T>(setting: Option<Spanned<T>>) -> Option<T> {

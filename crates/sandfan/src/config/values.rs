@@ -11,6 +11,9 @@ use serde::de::{self, Deserialize, Deserializer};
 /// A value that is parsed from text, and may be written bare if it is a number or a boolean.
 pub(super) trait FromText: Sized {
     const EXPECTED: &str;
+    /// The JSON types that it may be written as.
+    #[cfg(feature = "schema")]
+    const TYPES: &[&str] = &["string", "integer"];
 
     fn from_text(text: &str) -> Result<Self>;
 
@@ -57,6 +60,8 @@ impl<'de, T: FromText> Deserialize<'de> for Parsed<T> {
 
 impl FromText for Duration {
     const EXPECTED: &str = "a duration, such as \"30m\"";
+    #[cfg(feature = "schema")]
+    const TYPES: &[&str] = &["string"];
 
     fn from_text(text: &str) -> Result<Self> {
         parse_duration(text)
@@ -73,6 +78,8 @@ impl FromText for Gpu {
 
 impl FromText for String {
     const EXPECTED: &str = "text";
+    #[cfg(feature = "schema")]
+    const TYPES: &[&str] = &["string", "integer", "boolean"];
 
     fn from_text(text: &str) -> Result<Self> {
         Ok(text.into())
@@ -92,6 +99,8 @@ impl FromText for u64 {
 /// US dollars.
 impl FromText for f64 {
     const EXPECTED: &str = "a number of dollars above zero";
+    #[cfg(feature = "schema")]
+    const TYPES: &[&str] = &["string", "number"];
 
     fn from_text(text: &str) -> Result<Self> {
         let dollars = text

@@ -18,7 +18,7 @@ use serde::de::IgnoredAny;
 
 use super::variables::Variables;
 use crate::errors::failed;
-use crate::image::{login, next_within, registry};
+use crate::images::{login, next_within, registry};
 
 /// The Dockerfile's name in the context, since it may lie outside it.
 const DOCKERFILE: &str = ".sandfan.Dockerfile";

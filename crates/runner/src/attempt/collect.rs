@@ -1,0 +1,160 @@
+//! Brings a task's work to the host: at intervals while it runs, and at its end.
+
+use std::collections::BTreeSet;
+use std::pin::pin;
+
+use sandfan_core::{AnyWorkspace, Cancel, DiffOptions, ErrorKind, Provider, Result, Workspace};
+
+use crate::attempt::sites::Site;
+use crate::attempt::{Attempt, Places};
+use crate::plan::subject;
+use crate::store::progress::Mark;
+use crate::{Event, Outcome, Phase, Saved, Task, WorkspaceRecord};
+
+impl Task {
+    /// `verify` may need a server that `prepare` started, which cannot be told from the processes of an agent that is no job.
+    pub(crate) fn may_verify_with_a_server(&self) -> bool {
+        self.prepare.is_some() && self.verify.is_some()
+    }
+
+    pub(crate) fn diff_options(&self) -> DiffOptions {
+        DiffOptions::default().max_file_size(self.max_file_size).artifacts(&self.artifacts)
+    }
+}
+
+impl Attempt {
+    fn save_options(&self) -> DiffOptions {
+        let subject = match self.earlier.messages.last().filter(|_| self.earlier.is_follow_up) {
+            Some(message) => subject(message),
+            None => self.shared.runner.public_subject(&self.task),
+        };
+        let message = format!("{subject}\n\nSandfan-Task: {}/{}", self.shared.stored.id(), self.task.id);
+        self.task.diff_options().message(message)
+    }
+
+    /// Runs `work`, and meanwhile keeps what it has done so far, unless that is in a folder on this machine.
+    pub(crate) async fn saving<T>(
+        &self,
+        workspace: &AnyWorkspace,
+        site: &mut Site,
+        work: impl Future<Output = T>,
+    ) -> T {
+        let (done, mut work) = (Cancel::new(), pin!(work));
+        if site.pool.provider.is_local() && !site.pool.isolates() {
+            return work.await;
+        }
+        let fetch = async || {
+            tokio::time::sleep(self.task.resilience.save_every).await;
+            workspace.fetch_diff_with(&self.save_options().without_patch()).await
+        };
+        let keep = async {
+            while !done.is_cancelled() {
+                let saved =
+                    async { self.shared.workspaces.save_interim(&done.unless(fetch()).await?, &mut site.record).await };
+                saved.await.unwrap_or_else(|error| tracing::debug!(%error, "no interim save"));
+            }
+        };
+        let work = async {
+            let _then_stop = done.on_drop();
+            work.as_mut().await
+        };
+        tokio::join!(work, keep).0
+    }
+
+    /// Fails with the outcome of a task whose work could not be saved.
+    pub(crate) async fn collect(
+        &self,
+        places: Places<'_>,
+        sites: &mut [Site],
+        outcome: &Outcome,
+    ) -> Result<(), Box<Outcome>> {
+        self.enter(Phase::Save);
+        let (mut from_remote, mut failure) = (Saved::default(), None);
+        if let [host, remote] = sites
+            && let Err(error) = self.gather(places, &host.record, &mut from_remote).await
+        {
+            failure = Some(remote.unsaved(outcome.clone(), &error));
+        }
+        if let Err(error) = self.save(places.agent, &mut sites[0].record, from_remote).await {
+            return Err(sites[0].unsaved(failure.unwrap_or(outcome.clone()), &error).into());
+        }
+        if let Err(error) = self.keep_conversation(places, outcome.session.as_deref()).await {
+            self.notice(format!("the agent's conversation was not kept: {error:#}"));
+        }
+        failure.map_or(Ok(()), |failure| Err(Box::new(failure)))?;
+        let (task, given) = (self.task.id.clone(), self.desk.given());
+        self.shared.recorder.mark(Mark::Collected { task, outcome: self.masked(outcome.clone()), given });
+        Ok(())
+    }
+
+    /// Saves what was last fetched from a workspace that has gone, and says in the outcome how much that is.
+    pub(crate) async fn salvage(&self, site: &mut Site, outcome: &mut Outcome) {
+        if self.shared.recorder.task(&self.task.id).progress.collected.is_some() {
+            return;
+        }
+        let fate = match self.shared.workspaces.salvage(&mut site.record).await {
+            Ok(Some(saved)) => {
+                let fate =
+                    format!("its work up to the last save is on {}", saved.branch.as_deref().unwrap_or_default());
+                self.announce_saved(saved);
+                fate
+            }
+            Ok(None) => "its work is lost".into(),
+            Err(error) => {
+                site.is_unsaved = true;
+                format!("its last save could not be put on a branch: {error:#}")
+            }
+        };
+        outcome.error = outcome.error.take().map(|error| format!("{error}; {fate}"));
+    }
+
+    fn announce_saved(&self, mut saved: Saved) {
+        saved.notices.drain(..).for_each(|text| self.notice(text));
+        self.shared.recorder.record(Event::Saved { task: self.task.id.clone(), saved });
+    }
+
+    /// Brings the remote workspace's changes to the agent's, and its artifacts to the host.
+    async fn gather(&self, places: Places<'_>, host: &WorkspaceRecord, saved: &mut Saved) -> Result<()> {
+        if !self.task.may_verify_with_a_server() {
+            places.commands.jobs().kill_all().await?;
+        }
+        saved.notices.extend(self.shared.workspaces.sync(host, places.agent, places.commands).await?);
+        let options = self.task.diff_options().without_patch();
+        let (mut diff, here) =
+            tokio::try_join!(places.commands.fetch_diff_with(&options), places.agent.fetch_diff_with(&options))?;
+        for left in diff.left_behind.iter_mut().filter(|left| here.left_behind.iter().any(|own| own.path == left.path))
+        {
+            saved.notices.push(format!("both sides have {0}, so the remote one is {0}.remote", left.path.display()));
+            left.path.as_mut_os_string().push(".remote");
+        }
+        crate::workspaces::save::rescue(places.commands, &diff, &self.shared.stored.artifacts(&self.earlier), saved)
+            .await
+    }
+
+    async fn save(&self, workspace: &AnyWorkspace, record: &mut WorkspaceRecord, from_remote: Saved) -> Result<()> {
+        let options = self.save_options();
+        let artifacts = self.shared.stored.artifacts(&self.earlier);
+        let announce = |mut saved: Saved| {
+            saved.artifacts = BTreeSet::from_iter(saved.artifacts.iter().chain(&from_remote.artifacts))
+                .into_iter()
+                .cloned()
+                .collect();
+            if saved.artifacts.is_empty() && !self.task.artifacts.is_empty() {
+                self.notice(format!(
+                    "no file of `{}` matches its `artifacts`, {:?}",
+                    self.task.id, self.task.artifacts
+                ));
+            }
+            saved.notices.extend(from_remote.notices.clone());
+            self.announce_saved(saved);
+        };
+        let workspaces = &self.shared.workspaces;
+        match workspaces.save_into(workspace, record, options.clone(), &artifacts, announce).await {
+            // What still runs there may be the cause, as when it has used up the processes or the memory.
+            Err(error) if error.kind() == ErrorKind::Other && workspace.jobs().kill_all().await.is_ok() => {
+                workspaces.save_into(workspace, record, options, &artifacts, announce).await
+            }
+            result => result,
+        }
+    }
+}

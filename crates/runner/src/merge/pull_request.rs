@@ -1,0 +1,195 @@
+//! Pushes a run's branches, and opens a pull request for each through the user's `gh`.
+
+use std::fmt;
+use std::process::Stdio;
+
+use sandfan_core::text::{one_line, shorten};
+use sandfan_core::{Context, Error, ErrorKind, Result};
+use serde::Serialize;
+use tokio::io::AsyncWriteExt;
+
+use crate::attempt::inputs;
+use crate::{Runner, StoredPlan, StoredRun, Task, TaskState};
+
+/// GitHub takes 65,536 characters.
+const MAX_BODY: usize = 60_000;
+
+/// What [`Runner::open_pull_requests`] is to do. By default it opens one for every task that succeeded.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct PullRequests {
+    tasks: Vec<String>,
+    remote: Option<String>,
+    base: Option<String>,
+    draft: bool,
+    force: bool,
+}
+
+/// What became of one task's pull request.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct PullRequest {
+    /// The task.
+    pub id: String,
+    /// Whether there is one.
+    pub status: PullRequestStatus,
+    /// The task's branch.
+    pub branch: Option<String>,
+    /// Where it is.
+    pub url: Option<String>,
+    /// Why there is none.
+    pub error: Option<String>,
+}
+
+/// Whether a task has a pull request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum PullRequestStatus {
+    /// It is new.
+    Opened,
+    /// It was there already, and now has the branch's latest commits.
+    Updated,
+    /// The branch was not pushed, since it may hold a secret or there is none.
+    Rejected,
+    /// `git push` or `gh` failed.
+    Failed,
+}
+
+impl fmt::Display for PullRequestStatus {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+impl PullRequests {
+    /// Adds a task, or a matrix, whatever its outcome. Others are then left out.
+    pub fn task(mut self, id: impl Into<String>) -> Self {
+        self.tasks.push(id.into());
+        self
+    }
+
+    /// Names the remote to push to. By default it is the one that `git push` would use.
+    pub fn remote(mut self, name: impl Into<String>) -> Self {
+        self.remote = Some(name.into());
+        self
+    }
+
+    /// Names the branch to merge into. By default it is the one that `HEAD` follows, or else `gh`'s choice.
+    pub fn base(mut self, branch: impl Into<String>) -> Self {
+        self.base = Some(branch.into());
+        self
+    }
+
+    /// Sets whether they are drafts.
+    pub fn draft(mut self, on: bool) -> Self {
+        self.draft = on;
+        self
+    }
+
+    /// Sets whether a branch that holds an included file, or the checkout's uncommitted changes, is pushed all the same.
+    pub fn force(mut self, on: bool) -> Self {
+        self.force = on;
+        self
+    }
+}
+
+impl Runner {
+    /// Pushes branches of `run`, and opens a pull request for each with its task's summary as the body.
+    /// Nothing else in sandfan pushes. `plan` is [the run's](StoredRun::plan). It is safe to repeat.
+    pub async fn open_pull_requests(
+        &self,
+        run: &StoredRun,
+        plan: StoredPlan,
+        wanted: &PullRequests,
+    ) -> Result<Vec<PullRequest>> {
+        let (state, runner, base_is_loose) = (run.state()?, self.for_plan(&plan), plan.base_is_loose);
+        let plan = plan.into_plan();
+        let chosen = plan.choose(&state, &wanted.tasks)?;
+        let remote = self.repo.push_remote(wanted.remote.as_deref()).await?;
+        if !std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default())
+            .any(|folder| folder.join("gh").is_file())
+        {
+            let message =
+                "nothing was pushed, since `gh` is not on PATH: install GitHub's CLI, and run `gh auth login`";
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        if let Some(base) = state.base.as_ref().filter(|_| base_is_loose && !wanted.force)
+            && !self.repo.is_ancestor(base, &self.repo.resolve("HEAD").await?).await?
+        {
+            let why = "every branch holds the changes that were uncommitted when the run started";
+            return Err(Error::invalid(format!("nothing was pushed, since {why} (--force goes ahead)")));
+        }
+        let base = match &wanted.base {
+            Some(base) => Some(base.clone()),
+            None => self.repo.upstream_branch().await,
+        };
+        let mut results: Vec<PullRequest> = Vec::new();
+        for (task, known) in chosen {
+            // On top of the pull request of the one task that it came after, it shows only its own work.
+            let below = results.iter().find(|other| task.after == [other.id.as_str()] && other.url.is_some());
+            let base = below.and_then(|below| below.branch.as_ref()).or(base.as_ref());
+            let opened = match (&known.branch, known.about_secrets().filter(|_| !wanted.force)) {
+                (None, _) => Err((PullRequestStatus::Rejected, "it has no branch".into())),
+                (_, Some(secrets)) => Err((PullRequestStatus::Rejected, secrets)),
+                (Some(branch), None) => {
+                    let open = async {
+                        if let Some((tip, saved)) = self.repo.branch_tip(branch).await?.zip(known.commit.as_ref())
+                            && self.is_anothers(&state, branch, &tip, saved).await?
+                        {
+                            return Err(Error::other(format!("its branch was deleted, and {branch} is a later run's")));
+                        }
+                        self.repo.push(&remote, branch).await?;
+                        runner.open(task, known, branch, base, wanted.draft).await
+                    };
+                    open.await.map_err(|error| (PullRequestStatus::Failed, format!("{error:#}")))
+                }
+            };
+            let (status, url, error) = match opened {
+                Ok((status, url)) => (status, Some(url), None),
+                Err((status, error)) => (status, None, Some(error)),
+            };
+            results.push(PullRequest { id: task.id.clone(), status, branch: known.branch.clone(), url, error });
+        }
+        Ok(results)
+    }
+
+    async fn open(
+        &self,
+        task: &Task,
+        known: &TaskState,
+        branch: &str,
+        base: Option<&String>,
+        draft: bool,
+    ) -> Result<(PullRequestStatus, String)> {
+        let (title, summary) = (self.public_subject(task), inputs::summary(known));
+        let body = if summary.trim().is_empty() { format!("The work of the task `{}`.\n", task.id) } else { summary };
+        let mut gh = tokio::process::Command::new("gh");
+        ["GIT_DIR", "GIT_WORK_TREE"].iter().for_each(|name| _ = gh.env_remove(name));
+        gh.current_dir(self.repo.root()).args([
+            "pr",
+            "create",
+            "--head",
+            branch,
+            "--title",
+            &title,
+            "--body-file",
+            "-",
+        ]);
+        gh.args(base.into_iter().flat_map(|base| ["--base", base])).args(draft.then_some("--draft"));
+        gh.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
+        let mut child = gh.spawn().context(|| "cannot start gh")?;
+        let stdin = child.stdin.take();
+        let feed = async { stdin?.write_all(shorten(&body, MAX_BODY).as_bytes()).await.ok() };
+        let output = tokio::join!(feed, child.wait_with_output()).1.context(|| "cannot read gh's output")?;
+        let last_line =
+            |bytes: &[u8]| String::from_utf8_lossy(bytes).trim().lines().last().unwrap_or_default().to_owned();
+        if output.status.success() {
+            Ok((PullRequestStatus::Opened, last_line(&output.stdout)))
+        } else if String::from_utf8_lossy(&output.stderr).contains("already exists") {
+            Ok((PullRequestStatus::Updated, last_line(&output.stderr)))
+        } else {
+            Err(Error::other(format!("the branch is pushed, but gh failed: {}", one_line(&output.stderr, 1000))))
+        }
+    }
+}
