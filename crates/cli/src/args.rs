@@ -383,3 +383,29 @@ pub(crate) enum Format {
     Junit,
     Markdown,
 }
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    fn examples(command: &clap::Command) -> Vec<String> {
+        let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+        let own = help.lines().skip(1).map(str::to_owned);
+        own.chain(command.get_subcommands().flat_map(examples)).collect()
+    }
+
+    #[test]
+    fn every_command_has_examples_that_parse() {
+        let root = Args::command();
+        assert!(root.get_subcommands().all(|command| command.get_after_help().is_some()));
+        for example in examples(&root) {
+            let command = example.split(['|', '>']).next().unwrap();
+            let split = format!("cursor=run:1; printf '%s\\n' {command}");
+            let words = std::process::Command::new("sh").args(["-c", &split]).output().unwrap().stdout;
+            let parsed = Args::try_parse_from(String::from_utf8(words).unwrap().lines());
+            assert!(parsed.is_ok(), "{example}: {parsed:?}");
+        }
+    }
+}

@@ -27,7 +27,7 @@ use tokio::sync::Mutex;
 use crate::attempt::environment::Environment;
 use crate::attempt::pairing::helper;
 use crate::attempt::retry::Next;
-use crate::attempt::sites::{self, Site};
+use crate::attempt::sites::Site;
 use crate::attempt::step::Step;
 use crate::plan::Work;
 use crate::run::budget::Share;

@@ -11,6 +11,7 @@ use docker_credential::DockerCredential;
 use futures::{Stream, StreamExt};
 use sandfan_core::text::one_line;
 use sandfan_core::{Error, ErrorKind, Progress, Result, Spec};
+use sandfan_process::check_image;
 
 use crate::errors::{Purpose, answer, failed};
 

@@ -12,7 +12,6 @@ mod gc;
 mod gpus;
 mod kills;
 mod limits;
-mod manual;
 mod merge;
 mod plans;
 mod pr;

@@ -5,6 +5,8 @@ use std::process::Stdio;
 use sandfan_emulators::Vendor::{E2b, Modal};
 use sandfan_testkit::{Ran, wait_until};
 
+use crate::rig;
+
 #[test]
 fn a_dry_run_counts_the_sandboxes_and_the_report_ends_with_none_left() {
     let rig = rig!(Modal);

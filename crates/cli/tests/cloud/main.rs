@@ -6,6 +6,7 @@ mod every;
 mod account;
 mod daytona;
 mod e2b;
+mod manual;
 mod modal;
 mod recovery;
 mod sprites;
