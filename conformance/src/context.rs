@@ -131,7 +131,6 @@ impl Cx {
 
     /// The vendor's words, if the check has had to wait for room in the account.
     pub(crate) fn queued(&self) -> Option<String> {
-        let shared_is_pending = self.run.workspace.get().is_some_and(|creation| creation.peek().is_none());
-        self.ledger.tally().queued.or(self.run.ledger.tally().queued.filter(|_| shared_is_pending))
+        self.ledger.tally().queued.into_values().chain(self.run.ledger.tally().queued.into_values()).next()
     }
 }

@@ -26,8 +26,8 @@ pub(crate) struct Tally {
     /// Each workspace that came to exist, with the seconds that it took unless it waited for room.
     pub(crate) created: BTreeMap<WorkspaceId, Option<f64>>,
     pub(crate) snapshots: usize,
-    /// The vendor's words, if a create has waited for room.
-    pub(crate) queued: Option<String>,
+    /// The vendor's words, for each create that has had to wait for room and is not over.
+    pub(crate) queued: BTreeMap<WorkspaceId, String>,
 }
 
 fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -70,14 +70,15 @@ impl Ledger {
         let (plain, listener) = (spec.clone(), tally.clone());
         let spec = spec.cancel_with(self.closing.clone()).on_progress(move |news| {
             if let Progress::Queued(why) = &news {
-                locked(&listener).queued = Some(why.clone());
+                locked(&listener).queued.insert(plain.get_id().clone(), why.clone());
             }
             plain.report(news);
         });
         let task = tokio::spawn(async move {
-            let (started, workspace) = (Instant::now(), provider.create(&spec).await?);
+            let (started, workspace) = (Instant::now(), provider.create(&spec).await);
             let mut tally = locked(&tally);
-            let seconds = tally.queued.is_none().then(|| started.elapsed().as_secs_f64());
+            let seconds = tally.queued.remove(spec.get_id()).is_none().then(|| started.elapsed().as_secs_f64());
+            let workspace = workspace?;
             tally.created.entry(spec.get_id().clone()).or_insert(seconds);
             Ok(workspace)
         });

@@ -71,7 +71,8 @@ fn as_token(text: &str) -> Option<&str> {
 
 /// The token of the run that made this workspace, if one did.
 pub(crate) fn of_workspace(id: &WorkspaceId) -> Option<&str> {
-    as_token(id.as_str().rsplit('-').next().filter(|_| id.is_owned_by(AGENT))?)
+    let (generated, token) = id.as_str().rsplit_once('-')?;
+    as_token(token).filter(|_| generated.parse().is_ok_and(|generated: WorkspaceId| generated.is_owned_by(AGENT)))
 }
 
 pub(crate) fn of_snapshot(name: &str) -> Option<&str> {
@@ -87,5 +88,17 @@ pub(crate) fn is_live(token: &str) -> bool {
     match File::open(folder_of(token).join("lock")) {
         Ok(lock) => matches!(lock.try_lock_shared(), Err(TryLockError::WouldBlock)),
         Err(error) => error.kind() != std::io::ErrorKind::NotFound,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_id_is_a_runs_only_if_a_run_made_it() {
+        let owner = Owner::new();
+        assert_eq!(of_workspace(&owner.new_id()), Some(owner.token()));
+        assert_eq!(of_workspace(&WorkspaceId::generate(AGENT)), None);
     }
 }

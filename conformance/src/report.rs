@@ -97,6 +97,8 @@ impl Latencies {
     }
 }
 
+const SHUT_OUT: &str = "not passed: the suite got no workspace, so nothing was checked and nothing remains";
+
 /// What a run of the [`Suite`](crate::Suite) found. `{}` prints what did not pass, the latencies, the
 /// totals, and whether anything remains.
 #[derive(Clone, Debug, Serialize)]
@@ -114,9 +116,8 @@ pub struct Report {
     pub snapshots: usize,
     /// What it could not remove, or the provider still lists, each with the reason.
     pub leftovers: Vec<String>,
-    /// Whether it got no workspace at all.
-    #[serde(skip)]
-    pub(crate) is_shut_out: bool,
+    /// Whether checks were skipped and it got no workspace at all, so that nothing is proved.
+    pub shut_out: bool,
 }
 
 impl Report {
@@ -127,7 +128,7 @@ impl Report {
 
     /// Whether there were checks, none failed, and nothing was left. An account that gave no workspace has not passed.
     pub fn passed(&self) -> bool {
-        let is_untested = self.checks.is_empty() || (self.is_shut_out && self.count(CheckStatus::Skipped) > 0);
+        let is_untested = self.checks.is_empty() || self.shut_out;
         !is_untested && self.count(CheckStatus::Failed) == 0 && self.leftovers.is_empty()
     }
 
@@ -135,6 +136,7 @@ impl Report {
     fn remains(&self) -> Vec<String> {
         let made = format!("{} and {}", counted(self.workspaces, "workspace"), counted(self.snapshots, "snapshot"));
         match &self.leftovers[..] {
+            [] if self.shut_out => vec![SHUT_OUT.into()],
             [] => vec![format!("nothing remains: the suite made {made}, and the provider lists none of them")],
             left => left.iter().map(|leftover| format!("left behind {}", printable(leftover))).collect(),
         }
@@ -177,7 +179,7 @@ mod tests {
         ];
         let latency = Latencies { create: Latency::of(vec![0.3, 0.1, 0.2]), exec: None };
         let leftovers = Vec::new();
-        Report { provider: "mine".into(), checks, latency, workspaces: 3, snapshots: 1, leftovers, is_shut_out: false }
+        Report { provider: "mine".into(), checks, latency, workspaces: 3, snapshots: 1, leftovers, shut_out: false }
     }
 
     #[test]

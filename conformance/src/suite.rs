@@ -117,6 +117,7 @@ impl Suite {
             let listed = Remains::of_ended_run(&self.provider, run.owner.token()).await;
             leftovers = listed.unwrap_or_else(|error| vec![format!("what cannot be listed: {error:#}")]);
         }
+        let was_skipped = checks.iter().any(|check| check.status == CheckStatus::Skipped);
         let creates = Vec::from_iter(tallies.iter().flat_map(|tally| tally.created.values().copied()));
         Report {
             provider: self.provider.kind().into(),
@@ -128,7 +129,7 @@ impl Suite {
             workspaces: creates.len(),
             snapshots: tallies.iter().map(|tally| tally.snapshots).sum(),
             leftovers,
-            is_shut_out: creates.is_empty() && !self.cancel.is_cancelled(),
+            shut_out: creates.is_empty() && was_skipped && !self.cancel.is_cancelled(),
         }
     }
 
@@ -149,7 +150,7 @@ impl Suite {
         let (leftovers, tally) = (cx.ledger.close().await, cx.ledger.tally());
         let (status, reason) = match outcome {
             Ok(()) => (CheckStatus::Passed, None),
-            Err(Stop::Error(error)) if is_the_accounts(&check, &error) => {
+            Err(Stop::Error(error)) if self.is_the_accounts(&check, &error) => {
                 (CheckStatus::Skipped, Some(format!("the account does not allow it: {}", error.message())))
             }
             Err(Stop::Error(error)) => (CheckStatus::Failed, Some(format!("{error:#}"))),
@@ -161,8 +162,16 @@ impl Suite {
         Ended { result, tally, leftovers }
     }
 
+    /// A vendor can refuse an account a machine or a feature. No plan excuses a provider from taking any
+    /// source, or a workspace from the five verbs.
+    fn is_the_accounts(&self, check: &Check, error: &Error) -> bool {
+        let is_machine = error.operation() == Some("create") && !check.name.starts_with("code_in/");
+        let is_optional = !self.provider.is_local() && (is_machine || check.name.starts_with("capability/"));
+        error.kind() == ErrorKind::Quota || (error.kind() == ErrorKind::Unsupported && is_optional)
+    }
+
     /// Lists what earlier runs have left on the provider. A run that is going on is left out if it
-    /// shares our temporary folder; one on another machine cannot be told from a dead one.
+    /// shares our temporary folder; one with another, or on another machine, cannot be told from a dead one.
     pub async fn remains(&self) -> Result<Remains> {
         Remains::find(&self.provider, |token| !owner::is_live(token)).await
     }
@@ -183,10 +192,4 @@ struct Ended {
     result: CheckResult,
     tally: Tally,
     leftovers: Vec<String>,
-}
-
-/// A vendor can refuse an account a machine or a feature. No plan excuses a workspace from the five verbs.
-fn is_the_accounts(check: &Check, error: &Error) -> bool {
-    let is_optional = error.operation() == Some("create") || check.name.starts_with("capability/");
-    error.kind() == ErrorKind::Quota || (error.kind() == ErrorKind::Unsupported && is_optional)
 }

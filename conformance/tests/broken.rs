@@ -36,6 +36,7 @@ enum Fault {
     ClaimsIsolation,
     NeverDestroys,
     RecreatesAnId,
+    RefusesWhatItDeclares,
     Panics,
 }
 
@@ -56,6 +57,10 @@ impl Provider for Broken<ReferenceProvider> {
             .collect()
     }
 
+    fn is_local(&self) -> bool {
+        self.0.is_local()
+    }
+
     async fn check(&self) -> Result<()> {
         assert_ne!(self.1, Fault::Panics);
         self.0.check().await
@@ -64,6 +69,14 @@ impl Provider for Broken<ReferenceProvider> {
     async fn create(&self, spec: &Spec) -> Result<AnyWorkspace> {
         let spec = match self.1 {
             Fault::IgnoresTheGpu => spec.clone().resources(Resources::default()),
+            Fault::RefusesWhatItDeclares => {
+                return Err(sandfan_core::Error::new(sandfan_core::ErrorKind::Unsupported, "no"));
+            }
+            // Having waited for room once must not excuse the hang.
+            Fault::IgnoresTimeouts => {
+                spec.report(sandfan_core::Progress::Queued("busy".into()));
+                spec.clone()
+            }
             Fault::RecreatesAnId => self.0.remove(spec.get_id()).await.map(|()| spec.clone())?,
             _ => spec.clone(),
         };
@@ -277,5 +290,6 @@ caught! {
     claims_isolation: ClaimsIsolation by "capability/isolation",
     never_destroys: NeverDestroys by "lifecycle/destroy_removes",
     recreates_an_id: RecreatesAnId by "lifecycle/creating_one_id_twice",
+    refuses_what_it_declares: RefusesWhatItDeclares by "capability/persistent",
     panics: Panics by "lifecycle/provider_accepts",
 }

@@ -82,9 +82,9 @@ fn when_its_runtime_is_dropped_a_resume_saves_its_work_and_does_not_call_it_agai
         })
     };
     let first = tokio::runtime::Runtime::new().unwrap();
-    drop(
-        first.block_on(async { counted().await.start(Plan::from_iter([task(&project, "t", "hang")])).await.unwrap() }),
-    );
+    drop(first.block_on(async {
+        counted().await.start(Plan::from_iter([task(&project, "t", "hang").retries(1)])).await.unwrap()
+    }));
     wait_until("it is at work", || project.top().join("t").exists());
     drop(first);
 
@@ -98,4 +98,21 @@ fn when_its_runtime_is_dropped_a_resume_saves_its_work_and_does_not_call_it_agai
         assert_eq!((state.tasks[0].error_kind, calls.load(Ordering::Relaxed)), (Some(ErrorKind::Lost), 1));
     });
     assert_eq!(project.changed("agent/mine/t"), ["t"]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn one_that_has_returned_succeeds_when_a_failed_save_is_resumed() {
+    let project = Project::new();
+    let runner = || async { runner(&project).await.agent_fn("mine", scripted) };
+    // Git can make no branch while this file is in the way.
+    project.write(".git/refs/heads/agent/mine/t.lock", "");
+    let run = runner().await.start(Plan::from_iter([task(&project, "t", "work").verify("test -e t")])).await.unwrap();
+    let stored = run.stored().clone();
+    assert_eq!(run.wait().await.tasks[0].status, TaskStatus::Failed);
+
+    project.sh("rm .git/refs/heads/agent/mine/t.lock");
+    let mut plan = stored.plan().unwrap();
+    plan.supply(|_, _| Some("secret-value".into()));
+    let task = &runner().await.resume(&stored, plan).await.unwrap().unwrap().wait().await.tasks[0];
+    assert_eq!((task.status, task.result.as_deref()), (TaskStatus::Succeeded, Some("************")));
 }

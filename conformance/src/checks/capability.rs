@@ -13,7 +13,19 @@ use super::helpers::{eventually, is_listed, kind, paths, read_until, sh};
 use super::{Outcome, Stop};
 use crate::context::Cx;
 
-checks![isolation, gpu, limits, pty, ports, preview_url, network_policy, persistent, snapshot, checkpoint, pause];
+checks![
+    isolation: 0 or 1 with Isolation,
+    gpu: 0 or 1 with Gpu,
+    limits: 0 or 1 with Limits,
+    pty,
+    ports: 0 or 1 with Ports,
+    preview_url: 0 or 1 with PreviewUrl,
+    network_policy: 0 or 2 with NetworkPolicy,
+    persistent,
+    snapshot: 0 or 2 with Snapshot,
+    checkpoint: 0 or 1 with Checkpoint,
+    pause: 0 or 1 with Pause,
+];
 
 fn has(cx: &Cx, capability: Capability) -> bool {
     cx.provider().capabilities().has(capability)

@@ -9,21 +9,21 @@ use crate::context::Cx;
 use crate::fixture::Fixture;
 
 checks![
-    the_work_tree_is_a_clean_checkout_of_the_base,
-    any_revision_can_be_the_base,
-    a_dirty_source_brings_its_changes_but_no_ignored_file,
-    the_users_checkout_is_untouched,
-    a_plain_folder_needs_no_repository,
-    an_empty_source_gives_an_empty_tree,
-    a_repository_with_one_empty_commit_works,
-    a_shallow_clone_with_no_remote_works_and_stays_shallow,
-    a_sha256_repository_works,
-    a_sparse_checkout_gives_a_whole_workspace,
+    the_work_tree_is_a_clean_checkout_of_the_base: 1,
+    any_revision_can_be_the_base: 1,
+    a_dirty_source_brings_its_changes_but_no_ignored_file: 1,
+    the_users_checkout_is_untouched: 1,
+    a_plain_folder_needs_no_repository: 1,
+    an_empty_source_gives_an_empty_tree: 1,
+    a_repository_with_one_empty_commit_works: 1,
+    a_shallow_clone_with_no_remote_works_and_stays_shallow: 1,
+    a_sha256_repository_works: 1,
+    a_sparse_checkout_gives_a_whole_workspace: 1,
     the_agent_has_the_users_identity,
-    the_hosts_ignore_rules_apply,
-    the_hosts_line_endings_apply,
-    submodules_arrive_and_their_changes_are_named,
-    lfs_content_arrives_and_edits_come_back_as_pointers,
+    the_hosts_ignore_rules_apply: 1,
+    the_hosts_line_endings_apply: 1,
+    submodules_arrive_and_their_changes_are_named: 1,
+    lfs_content_arrives_and_edits_come_back_as_pointers: 1,
 ];
 
 /// Everything about a checkout that belongs to its user.

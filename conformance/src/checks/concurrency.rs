@@ -7,10 +7,10 @@ use crate::context::Cx;
 
 checks![
     two_dozen_commands_run_at_the_same_time,
-    workspaces_created_together_keep_their_own_changes,
-    pruning_in_one_workspace_leaves_another_whole,
-    fetching_never_blocks_the_agents_commits,
-    fetches_at_the_same_time_agree,
+    workspaces_created_together_keep_their_own_changes: 8,
+    pruning_in_one_workspace_leaves_another_whole: 2,
+    fetching_never_blocks_the_agents_commits: 1,
+    fetches_at_the_same_time_agree: 1,
 ];
 
 /// No command can end before all have started, so a provider that queues them never finishes.

@@ -30,7 +30,7 @@ checks![
     short_commands_run_once_and_lose_nothing,
     there_is_no_terminal_and_no_stray_descriptor,
     home_is_writable,
-    a_background_childs_output_reaches_no_later_command,
+    a_background_childs_output_reaches_no_later_command: 1,
 ];
 
 /// Text that a shell, a here-document or a terminal would change.

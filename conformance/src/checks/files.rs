@@ -14,7 +14,7 @@ checks![
     odd_names_stay_names,
     a_missing_file_or_a_folder_is_an_error,
     the_download_limit_is_exact,
-    written_files_keep_their_mode_and_only_scratch_stays_out_of_the_diff,
+    written_files_keep_their_mode_and_only_scratch_stays_out_of_the_diff: 1,
 ];
 
 async fn relative_paths_start_at_the_work_tree(cx: Cx) -> Outcome {

@@ -10,21 +10,21 @@ use crate::context::Cx;
 
 checks![
     provider_accepts_its_credentials,
-    create_keeps_the_callers_id_and_labels,
-    creating_one_id_twice_gives_one_workspace,
-    two_workspaces_may_have_one_name,
-    dropping_the_handle_ends_nothing,
-    a_workspace_that_is_to_be_collected_can_be_reopened,
+    create_keeps_the_callers_id_and_labels: 1,
+    creating_one_id_twice_gives_one_workspace: 1,
+    two_workspaces_may_have_one_name: 2,
+    dropping_the_handle_ends_nothing: 1,
+    a_workspace_that_is_to_be_collected_can_be_reopened: 1,
     an_unknown_id_is_not_found_and_needs_no_removing,
-    destroy_removes_the_workspace_and_can_be_repeated,
-    a_removed_workspace_is_lost_to_its_handles,
+    destroy_removes_the_workspace_and_can_be_repeated: 1,
+    a_removed_workspace_is_lost_to_its_handles: 1,
     a_failed_create_leaves_nothing,
-    a_cancelled_create_leaves_nothing,
-    a_dropped_create_can_be_removed_for_good,
+    a_cancelled_create_leaves_nothing: 1,
+    a_dropped_create_can_be_removed_for_good: 1,
     an_unsafe_label_is_refused,
     keep_alive_accepts_a_near_time,
     errors_name_the_provider,
-    a_new_workspace_has_nothing_of_the_one_before,
+    a_new_workspace_has_nothing_of_the_one_before: 8 or 2 with Isolation,
 ];
 
 async fn provider_accepts_its_credentials(cx: Cx) -> Outcome {

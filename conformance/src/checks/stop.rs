@@ -17,9 +17,9 @@ checks![
     signals_can_be_caught,
     a_command_that_signals_its_group_hits_only_itself,
     dropping_a_process_kills_it,
-    destroy_ends_every_process,
+    destroy_ends_every_process: 1,
     a_command_that_stops_its_group_still_times_out,
-    kill_all_ends_every_process_and_leaves_the_workspace,
+    kill_all_ends_every_process_and_leaves_the_workspace: 1,
 ];
 
 /// Prints the pids of a tree that resists: it ignores `TERM`, and has a plain child, one in a new

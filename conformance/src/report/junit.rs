@@ -26,8 +26,9 @@ fn case(check: &CheckResult) -> String {
 impl Report {
     /// The report as JUnit XML. Latencies are properties, in seconds, and the last case says whether anything remains.
     pub fn to_junit(&self) -> String {
-        let status = if self.leftovers.is_empty() { CheckStatus::Passed } else { CheckStatus::Failed };
-        let (name, reason) = ("cleanup/nothing_remains".into(), Some(self.leftovers.join("\n")));
+        let status =
+            if self.leftovers.is_empty() && !self.shut_out { CheckStatus::Passed } else { CheckStatus::Failed };
+        let (name, reason) = ("cleanup/nothing_remains".into(), Some(self.remains().join("\n")));
         let last = CheckResult { name, status, reason, seconds: 0.0, workspaces: 0 };
         let (provider, tests) = (escape(&self.provider), self.checks.len() + 1);
         let failures = self.count(CheckStatus::Failed) + usize::from(status == CheckStatus::Failed);

@@ -371,7 +371,7 @@ pub(crate) struct Conformance {
     /// Say how many workspaces it would start, or what --cleanup would remove, and change nothing.
     #[arg(long)]
     pub(crate) dry_run: bool,
-    /// Run no check, and remove what a killed run has left. A run on another machine counts as killed.
+    /// Run no check, and remove what a killed run has left. A run on another machine, or with another TMPDIR, counts as killed.
     #[arg(long, conflicts_with_all = ["filter", "gpu", "reach"])]
     pub(crate) cleanup: bool,
 }

@@ -23,6 +23,7 @@ pub use flow::{Relay, read_ahead};
 pub use pages::all_pages;
 pub use renewed::Renewed;
 pub use sandbox::Sandbox;
+#[doc(hidden)]
 pub use sandfan_process::Once;
 pub use tags::Tags;
 pub use vendor::{Launched, Machine, Vendor, input_path, lost, may_yet_appear};

@@ -147,9 +147,9 @@ impl Repo {
         parse_object(&Shell::new(Local::default()).run(&script).await?)
     }
 
-    /// The files of the checkout that are tracked or not ignored, from its root.
+    /// The files that git tracks in the checkout, from its root.
     pub async fn files(&self) -> Result<Vec<PathBuf>> {
-        let listing = self.git("ls-files -z --cached --others --exclude-standard --deduplicate").run().await?;
+        let listing = self.git("ls-files -z --cached --deduplicate").run().await?;
         Ok(records(&listing).map(path_of).collect())
     }
 

@@ -1,6 +1,7 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use sandfan_core::{Error, ErrorKind, Labels, Result, Spec, WorkspaceId, WorkspaceInfo, WorkspaceStatus};
 use tokio::sync::OnceCell;
@@ -11,20 +12,20 @@ use crate::{IdLocks, Launcher, Layout, Script, Shell};
 /// Workspaces as folders on one machine: `ROOT/ID/work` and `ROOT/ID/state`.
 ///
 /// A file in each folder marks it as ours and holds its labels. Nothing else is ever removed.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Folders {
     kind: &'static str,
     shell: Shell,
     root: PathBuf,
-    absolute_root: OnceCell<PathBuf>,
-    creating: IdLocks,
+    absolute_root: Arc<OnceCell<PathBuf>>,
+    creating: Arc<IdLocks>,
 }
 
 impl Folders {
     /// Keeps the workspaces of a provider of this `kind` under `root`. A relative root starts at
     /// the home folder. It does no I/O.
     pub fn new(kind: &'static str, shell: Shell, root: impl Into<PathBuf>) -> Self {
-        Self { kind, shell, root: root.into(), absolute_root: OnceCell::new(), creating: IdLocks::default() }
+        Self { kind, shell, root: root.into(), absolute_root: Arc::default(), creating: Arc::default() }
     }
 
     async fn root(&self) -> Result<&PathBuf> {
@@ -48,13 +49,20 @@ impl Folders {
     }
 
     /// Makes the folder that `spec` names and has `fill` put the code in, unless it is there
-    /// already. If `fill` fails or the spec is cancelled, nothing is left.
-    pub async fn create<F>(&self, spec: &Spec, fill: impl FnOnce(Launcher) -> F) -> Result<Launcher>
+    /// already. If `fill` fails or the spec is cancelled, nothing is left. Dropping the future cancels it.
+    pub async fn create<F>(&self, spec: &Spec, fill: impl FnOnce(Launcher) -> F + Send + 'static) -> Result<Launcher>
+    where
+        F: Future<Output = Result<()>> + Send + 'static,
+    {
+        let folders = self.clone();
+        self.creating.see_through(spec, |spec| async move { folders.make(&spec, fill).await }).await
+    }
+
+    async fn make<F>(&self, spec: &Spec, fill: impl FnOnce(Launcher) -> F) -> Result<Launcher>
     where
         F: Future<Output = Result<()>>,
     {
         let (id, labels) = (spec.get_id(), spec.get_labels());
-        let _turn = self.creating.lock(id).await;
         let launcher = self.launcher(id).await?;
         let claim = self.script(id, "sf_kill_all() {").await?.join(&launcher.killer(false)).then("}");
         let claim = claim.then(include_str!("sh/claim_folder.sh"));

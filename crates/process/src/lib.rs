@@ -28,6 +28,7 @@ mod shell;
 mod transport;
 mod tunnels;
 
+#[doc(hidden)]
 pub use blocking::blocking;
 pub use breaker::Breaker;
 pub use folders::Folders;
@@ -36,6 +37,7 @@ pub use image::{DEFAULT_IMAGE, check_image};
 pub use launcher::{Launcher, Layout};
 pub use local::{Local, REPOSITORY_VARIABLES};
 pub use locks::IdLocks;
+#[doc(hidden)]
 pub use once::Once;
 pub use script::{Script, quote};
 pub use shell::Shell;

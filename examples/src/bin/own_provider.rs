@@ -43,7 +43,7 @@ impl Transport for Prefix {
 }
 
 #[derive(Clone)]
-struct Through(Arc<Folders>, Arc<CodeIn>);
+struct Through(Folders, Arc<CodeIn>);
 
 #[async_trait]
 impl Provider for Through {
@@ -117,7 +117,7 @@ impl Workspace for Folder {
 #[tokio::main]
 async fn main() -> Result<()> {
     let kind = Kind::new(KIND, |Settings { command, root }, _| {
-        Ok(Through(Folders::new(KIND, Shell::new(Prefix(command)), root).into(), CodeIn::new().into()))
+        Ok(Through(Folders::new(KIND, Shell::new(Prefix(command)), root), CodeIn::new().into()))
     });
     // `command` runs on this machine, so no file in a repository may set it.
     let registry = Registry::default().with(kind.user_keys(&["command"]));

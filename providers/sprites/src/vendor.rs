@@ -114,13 +114,13 @@ impl Vendor for Sprites {
                 Some(sprite) => sprite,
                 None => api.create(&name, &json!({ "name": name }), spec).await?.0,
             };
-            let mut is_new = false;
+            let (claimed, mut is_new) = tokio::sync::oneshot::channel();
             let claim = |_| {
-                is_new = true;
+                claimed.send(()).ok();
                 std::future::ready(Ok(()))
             };
             self.folders(api, &name).await.create(spec, claim).await?;
-            return Ok(Launched::of(self.machine(api, id, sprite, None), is_new));
+            return Ok(Launched::of(self.machine(api, id, sprite, None), is_new.try_recv().is_ok()));
         }
         let Labels { agent, name: title, .. } = spec.get_labels();
         let labels = [(AGENT, agent), (NAME, title)].map(|(prefix, text)| Some(format!("{prefix}{}", text.as_ref()?)));

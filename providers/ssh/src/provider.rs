@@ -47,9 +47,10 @@ impl SshProvider {
         let Shared { folders, gpus, .. } = &*self.0;
         let exists = async |id, _| Ok(folders.list().await?.iter().any(|info| info.id == id));
         let _loan = gpus.borrow(spec, b"", exists).await?;
+        let (shared, asked) = (self.0.clone(), spec.clone());
         let fill = |launcher| async move {
             code.install(&launcher).await?;
-            gpus.confine(launcher)?.check_gpu_type(spec).await
+            shared.gpus.confine(launcher)?.check_gpu_type(&asked).await
         };
         gpus.confine(folders.create(spec, fill).await?)
     }

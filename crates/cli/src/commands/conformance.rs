@@ -1,6 +1,6 @@
+use sandfan::text::counted;
 use sandfan::{Error, Provider};
 use sandfan_conformance::{CheckResult, CheckStatus, Suite};
-
 use serde_json::{Value, json};
 
 use crate::args::Format;
@@ -8,7 +8,6 @@ use crate::exit::{self, Exit, Failure};
 use crate::output::{Tone, note, print, print_json};
 use crate::signals::cancel_on_interrupt;
 use crate::{args, project};
-use sandfan::text::counted;
 
 pub(super) async fn conformance(args: args::Conformance, json: bool) -> Exit {
     let config = project::config(project::repo_if_any().await?.as_ref(), args.provider)?;

@@ -27,7 +27,7 @@ fn finding(ran: &Ran, name: &str) -> Value {
 fn init_writes_a_config_that_works_and_ends_the_warning_about_node_modules() {
     let (project, run) = with_programs(
         "program codex :; program npm 'mkdir node_modules'; echo '{}' | tee package.json >package-lock.json
-         echo node_modules >>.gitignore; mkdir node_modules; commit_all node",
+         echo node_modules >>.gitignore; mkdir node_modules; commit_all node; touch yarn.lock",
     );
     run(&project, &["run", "--shell", "true"]).exits(0).says(["imports resolve in your checkout's"]);
     let written = run(&project, &["init"]).exits(0).stdout();

@@ -40,6 +40,7 @@ fn what_the_plan_prevents_is_skipped_in_the_vendors_words() {
 
     // An account that gives no sandbox at all has proved nothing.
     let rig = rig!(E2b, |options| options.max_lifetime = std::time::Duration::from_secs(60));
+    assert!(rig.run(&[&suite[..7], &["--format", "junit"]].concat()).exits(1).stdout().contains(r#"failures="1""#));
     let check = rig.run(&suite).exits(1).json()["checks"][0].clone();
     assert!(
         check["status"] == "skipped" && check["reason"].as_str().unwrap().contains("Timeout cannot be greater"),

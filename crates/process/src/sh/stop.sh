@@ -25,7 +25,7 @@ sf_narrow() { false; }
 sf_table() {
   if [ -r "$sf_proc/self/stat" ]; then
     # shellcheck disable=SC2086
-    { cd "$sf_proc" && cat ${sf_stats:-[0-9]*/stat}; } 2>/dev/null |
+    { cd "$sf_proc" && exec cat ${sf_stats:-[0-9]*/stat}; } 2>/dev/null |
       LC_ALL=C sed -n 's/^\([0-9]*\) (.*) [^ZX] \([0-9]*\) \([0-9]*\) \([0-9]*\) .*/\1:\2:\3:\4/p'
   else
     ps ax -o pid= -o ppid= -o pgid= -o stat= | sed -n 's/^ *\([0-9]*\)  *\([0-9]*\)  *\([0-9]*\)  *[^Z ].*/\1:\2:\3:\3/p'

@@ -8,17 +8,20 @@ use std::time::Duration;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use sandfan_agents::Transcript;
+use sandfan_core::text::shorten;
 use sandfan_core::{AnyWorkspace, Command, Error, ErrorKind, Result, Workspace};
 use tokio::sync::mpsc;
 
 use crate::attempt::log::Log;
 use crate::attempt::step::Stopped;
 use crate::attempt::{Attempt, Places};
-use crate::store::progress::Begun;
+use crate::store::progress::{Begun, Mark};
 use crate::{LogStream, Outcome, Phase, Runner, TaskStatus};
 
 /// How many lines may wait to be stored.
 const BACKLOG: usize = 64;
+/// How many characters of its final message, or of its error, are kept.
+const MAX_SAID: usize = 64 * 1024;
 
 type Function = dyn Fn(AnyWorkspace, Assignment) -> BoxFuture<'static, Result<String>> + Send + Sync;
 
@@ -110,15 +113,19 @@ impl Runner {
 
 impl Attempt {
     pub(crate) async fn call(&self, places: Places<'_>, agent: &InProcess, prompt: &str) -> Result<Outcome> {
-        let outcome = match self.has_begun(Phase::Run, 0) {
-            Some(_) => self.failure(&Error::new(ErrorKind::Lost, "lost: its agent died with the runner")),
-            None => {
+        let outcome = match (self.has_begun(Phase::Run, 0), &self.earlier.progress.returned) {
+            (_, Some(outcome)) => (**outcome).clone(),
+            (Some(_), None) => self.failure(&Error::new(ErrorKind::Lost, "lost: its agent died with the runner")),
+            (None, None) => {
                 self.begin(Begun { phase: Phase::Run, turn: 0, logs: [0; 2], talk: None }).await?;
-                self.call_once(places, agent, prompt).await
+                let outcome = self.masked(self.call_once(places, agent, prompt).await);
+                self.shared.recorder.mark(Mark::Returned { task: self.task.id.clone(), outcome: outcome.clone() });
+                outcome
             }
         };
         if !outcome.succeeded() || !self.task.may_verify_with_a_server() {
-            places.agent.jobs().kill_all().await?;
+            // If the workspace is out of reach, the save says so.
+            places.agent.jobs().kill_all().await.ok();
         }
         Ok(outcome)
     }
@@ -155,14 +162,11 @@ impl Attempt {
 
     /// Only a lost workspace is the provider's failure. Any other error may be from the agent's own services.
     fn conclude(&self, ended: Result<String>) -> Outcome {
+        let kept = |text: &str| shorten(&self.env.masker.text(text), MAX_SAID).into_owned();
         match ended {
-            Ok(said) => Outcome {
-                status: TaskStatus::Succeeded,
-                result: Some(self.env.masker.text(&said)),
-                ..Outcome::default()
-            },
+            Ok(said) => Outcome { status: TaskStatus::Succeeded, result: Some(kept(&said)), ..Outcome::default() },
             Err(error) if error.kind().is_gone() => self.failure(&error),
-            Err(error) => Outcome::new(TaskStatus::Failed, format!("{error:#}")),
+            Err(error) => Outcome::new(TaskStatus::Failed, kept(&format!("{error:#}"))),
         }
     }
 }

@@ -64,6 +64,8 @@ impl Attempt {
     pub(crate) async fn retry(&self, outcome: &Outcome, was_opened: bool) -> bool {
         let is_providers_fault = match outcome.error_kind {
             None | Some(ErrorKind::Cancelled | ErrorKind::InvalidInput) => false,
+            // An in-process agent is lost with its runner, not with its machine.
+            Some(ErrorKind::Lost) if self.shared.runner.function_of(&self.task).is_some() => false,
             Some(kind) => !was_opened || kind == ErrorKind::Lost || outcome.is_gone() || outcome.is_cut_off(),
         };
         // What a killed runner left of a create may be past saving, through no fault of the provider's.

@@ -19,6 +19,8 @@ pub(crate) enum Mark {
     Stopping { task: String, why: Stopped },
     /// What `prepare` changed has been set aside.
     Prepared { task: String },
+    /// An in-process agent has ended. It leaves no job to ask.
+    Returned { task: String, outcome: Outcome },
     /// The work has ended, and all that it left is on the host. Its agent has been given that many messages.
     Collected { task: String, outcome: Outcome, given: usize },
 }
@@ -43,6 +45,8 @@ pub(crate) struct Progress {
     pub(crate) job: Option<Arc<Begun>>,
     pub(crate) stopped: Option<Stopped>,
     pub(crate) is_prepared: bool,
+    /// How an in-process agent ended.
+    pub(crate) returned: Option<Box<Outcome>>,
     /// How the work ended, once it has been saved.
     pub(crate) collected: Option<Outcome>,
     /// How many of its reports are in the journal.
@@ -59,6 +63,7 @@ impl Mark {
             Self::Job { task, .. }
             | Self::Stopping { task, .. }
             | Self::Prepared { task }
+            | Self::Returned { task, .. }
             | Self::Collected { task, .. } => task,
         }
     }
@@ -78,6 +83,7 @@ impl Progress {
             }
             Mark::Stopping { why, .. } => self.stopped = Some(why),
             Mark::Prepared { .. } => self.is_prepared = true,
+            Mark::Returned { outcome, .. } => self.returned = Some(outcome.into()),
             Mark::Collected { outcome, given, .. } => (self.collected, self.given) = (Some(outcome), Some(given)),
         }
     }
