@@ -392,7 +392,7 @@ mod tests {
 
     fn examples(command: &clap::Command) -> Vec<String> {
         let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
-        let own = help.lines().skip(1).map(str::to_owned);
+        let own = help.lines().filter(|line| line.starts_with("  sandfan ")).map(str::to_owned);
         own.chain(command.get_subcommands().flat_map(examples)).collect()
     }
 
