@@ -15,6 +15,8 @@ const MAX_EVENT: usize = 8 * 1024 * 1024;
 const MAX_TEXT: usize = 16 * 1024;
 /// How many characters of an agent's final message, or of its error, are kept.
 const MAX_RESULT: usize = 64 * 1024;
+/// The most dollars that an agent is believed to have spent. Sums must stay finite, or JSON cannot hold them.
+const MAX_COST: f64 = 1e9;
 
 /// What an agent needs on its stdin.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -180,7 +182,7 @@ impl Reader {
                 }
                 // Some agents follow a good result with a spurious error.
                 AgentEvent::Result(verdict) => {
-                    self.cost = verdict.cost.filter(|cost| *cost >= 0.0).or(self.cost);
+                    self.cost = verdict.cost.filter(|cost| (0.0..=MAX_COST).contains(cost)).or(self.cost);
                     let cut = |text: &Option<String>| text.as_ref().map(|text| shorten(text, MAX_RESULT).into());
                     self.verdict.get_or_insert_with(|| Verdict {
                         message: cut(&verdict.message),
@@ -204,6 +206,18 @@ impl fmt::Debug for Transcript {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_absurd_cost_is_unknown() {
+        for (each, total) in [("1.7e308", None), ("-1", None), ("0.25", Some(0.5))] {
+            let models = format!(r#"{{"a":{{"costUSD":{each}}},"b":{{"costUSD":{each}}}}}"#);
+            let mut transcript = Transcript::new("claude");
+            let line = format!(r#"{{"type":"result","subtype":"success","model_usage_since_last_result":{models}}}"#);
+            transcript.push(line.as_bytes(), drop);
+            transcript.finish(drop);
+            assert_eq!(transcript.verdict(ExitStatus::new(0, sandfan_core::ExitCause::Exited)).cost, total);
+        }
+    }
 
     #[test]
     fn no_line_upsets_any_agents_parser() {

@@ -28,7 +28,9 @@ fn worktrees_pass_from_any_folder_without_the_programs_that_a_mac_lacks() {
     let report = Ran::from(suite.current_dir(project.home()).env("PATH", path)).exits(0).json();
     let count = |status| report["checks"].as_array().unwrap().iter().filter(|check| check["status"] == status).count();
     assert!(report["provider"] == "worktree" && count("passed") >= 100 && count("skipped") == 0, "{report:#}");
-    assert_eq!((project.sh("find ../home -type f"), project.processes()), (String::new(), vec![]));
+    // Spare trees are deleted after the exit.
+    wait_until("no file is left", || project.sh("find ../home -type f 2>/dev/null || :").is_empty());
+    assert_eq!(project.processes(), vec![]);
 }
 
 #[test]

@@ -214,6 +214,21 @@ mod tests {
     }
 
     #[test]
+    fn absurd_times_neither_overflow_nor_count_backwards() {
+        for (start, end, time) in [(i64::MIN, i64::MAX, i64::MAX as u64), (i64::MAX, i64::MIN, 0), (9, 4, 0)] {
+            let redate = |line: &str| {
+                let mut entry: serde_json::Value = serde_json::from_str(line).unwrap();
+                entry["at"] = if entry["event"] == "task_started" { start } else { end }.into();
+                format!("{entry}\n")
+            };
+            let ended: String = STORED.lines().map(redate).collect();
+            for journal in [ended.clone(), ended + r#"{"at":0,"event":"task_reopened","task":"edit"}"#] {
+                assert_eq!(fold(&journal).unwrap().task("edit").unwrap().time(), Some(Duration::from_millis(time)));
+            }
+        }
+    }
+
+    #[test]
     fn a_newer_format_is_refused_by_name() {
         assert!(fold("{\"version\":2}\n").unwrap_err().message().contains("newer sandfan"));
     }

@@ -116,9 +116,9 @@ pub struct TaskState {
     pub started_at: Option<i64>,
     /// When it ended, in milliseconds since 1970.
     pub ended_at: Option<i64>,
-    /// The milliseconds that it had worked for before it was last reopened.
+    /// How long it had worked before it was last reopened.
     #[serde(skip)]
-    earlier_time: i64,
+    earlier_time: Duration,
     #[serde(skip)]
     pub(crate) charged: f64,
     /// The part of that from before it was restarted, which counts only against the run.
@@ -244,8 +244,13 @@ impl TaskState {
 
     /// How long it has worked, follow-ups included, if it has started.
     pub fn time(&self) -> Option<Duration> {
-        let latest = self.started_at.map_or(0, |start| self.ended_at.unwrap_or_else(now) - start);
-        self.base.as_ref().map(|_| Duration::from_millis((self.earlier_time + latest).max(0) as u64))
+        self.base.as_ref().map(|_| self.time_until(self.ended_at.unwrap_or_else(now)))
+    }
+
+    /// A clock may have been set back, and a journal damaged.
+    fn time_until(&self, end: i64) -> Duration {
+        let latest = self.started_at.map_or(0, |start| end.saturating_sub(start));
+        self.earlier_time.saturating_add(Duration::from_millis(latest.try_into().unwrap_or(0)))
     }
 
     fn end(&mut self, at: i64, outcome: Outcome) {
@@ -272,7 +277,8 @@ impl TaskState {
     }
 
     fn reopen(&mut self) {
-        self.earlier_time += self.ended_at.take().zip(self.started_at.take()).map_or(0, |(end, start)| end - start);
+        self.earlier_time = self.ended_at.take().map_or(self.earlier_time, |end| self.time_until(end));
+        self.started_at = None;
         (self.status, self.phase, self.exit_code) = (TaskStatus::Pending, None, None);
         (self.error, self.error_kind, self.waiting_until, self.collect_by) = (None, None, None, None);
         self.progress = Progress { dealt_with_before: self.dealt_with, ..Progress::default() };
