@@ -30,7 +30,7 @@ fn worktrees_pass_from_any_folder_without_the_programs_that_a_mac_lacks() {
     assert!(report["provider"] == "worktree" && count("passed") >= 100 && count("skipped") == 0, "{report:#}");
     // Spare trees are deleted after the exit.
     wait_until("no file is left", || project.sh("find ../home -type f 2>/dev/null || :").is_empty());
-    assert_eq!(project.processes(), vec![]);
+    wait_until("nothing runs", || project.processes().is_empty());
 }
 
 #[test]
