@@ -207,7 +207,7 @@ mod tests {
 
     /// The methods that we call, and the prompt, when the agent says `lines`.
     fn talk(lines: &[&str]) -> (Vec<String>, String, Vec<String>) {
-        let request = Request::new("go on", "/work".as_ref(), "/s".as_ref()).resume(Some("old"), "Earlier: x. ");
+        let request = Request::new("go on", "/code".as_ref(), "/s".as_ref()).resume(Some("old"), "Earlier: x. ");
         let (mut transcript, mut shown) = (Agent::acp(["a"]).unwrap().transcript(&request), Vec::new());
         transcript.push((lines.join("\n") + "\n").as_bytes(), |event| shown.push(event.to_string()));
         let sent: Vec<Value> = transcript

@@ -130,6 +130,7 @@ impl Agent {
     }
 
     /// Refuses a limit that would not hold, and returns the key that names it with the error.
+    #[doc(hidden)]
     pub fn check_limits(&self, limits: &Limits) -> Result<(), (&'static str, Error)> {
         let Limits { model, tools, max_turns, max_cost } = limits;
         let asked = [

@@ -6,7 +6,7 @@
 //!
 //! ```toml
 //! defaults.provider = "pod"
-//! providers.pod = { kind = "through", command = ["kubectl", "exec", "-i", "my-pod", "--"], root = "/work" }
+//! providers.pod = { kind = "through", command = ["kubectl", "exec", "-i", "my-pod", "--"], root = "/srv/sandfan" }
 //! ```
 #![allow(clippy::print_stdout)]
 
