@@ -10,7 +10,7 @@ use std::sync::Arc;
 use russh::client::Msg;
 use russh::{ChannelMsg, ChannelReadHalf, ChannelWriteHalf};
 use sandfan_core::{Error, ErrorKind, Result, TerminalSize, async_trait};
-use sandfan_process::{BOOT, Channel, Frame, Reader, Resize, Transport, quote};
+use sandfan_process::{BOOT, Channel, Frame, Quirks, Reader, Resize, Transport, quote};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::channel::{QUEUE, close};
@@ -105,6 +105,13 @@ impl Transport for Ssh {
             Some(size),
         )
         .await
+    }
+
+    fn quirks(&self) -> Quirks {
+        let mut quirks = Quirks::default();
+        // Each channel costs two round trips and a login shell.
+        quirks.slow_to_open = true;
+        quirks
     }
 }
 
