@@ -36,6 +36,7 @@ fn assert_engine_tidy(project: &Project) {
         format!("docker ps -aq -f label=sandfan.workspace={id}; docker volume ls -q -f label=sandfan.workspace={id}\n")
     };
     assert_eq!(docker(&ids.lines().map(look).collect::<String>()), "");
+    assert_eq!(project.run(&["ws", "ls", "--json"]).exits(0).json()["snapshots"], json!([]));
 }
 
 /// An image made from the BusyBox one by `script`, until this is dropped.
@@ -132,6 +133,8 @@ fn an_agent_gets_its_own_credentials_alone_and_cannot_start_without_one() {
         credentials = 'MINE'
         install = 'echo "env | grep dummy" >"$SANDFAN_PREFIX/bin/mine"; chmod +x "$SANDFAN_PREFIX/bin/mine"'"#;
     assert_eq!(run(mine, &keys).exits(0).tasks("result"), json!(["MINE=**********"]));
+    // The agent's install is kept for later runs.
+    project.run(&["gc", "--include", "snapshots"]).exits(0);
     assert_engine_tidy(&project);
 }
 
@@ -377,7 +380,6 @@ fn set_up_that_no_snapshot_can_stand_for_runs_in_each_workspace() {
         "git's own state",
         "none of the task's secrets",
     ]);
-    assert_eq!(project.run(&["ws", "ls", "--json"]).json()["snapshots"], json!([]));
     assert_engine_tidy(&project);
 }
 
