@@ -1,4 +1,5 @@
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Read};
+use std::net::TcpStream;
 use std::process::Stdio;
 use std::time::Duration;
 
@@ -37,7 +38,9 @@ async fn the_sdk_drives_every_call_of_ours_that_it_offers() {
     let workspace = use_everything(&ours, "allow = ['defaults', 'a.invalid']").await;
     ours.cloud.inject("/checkpoint$", Fault::LostReply);
     workspace.checkpoints().unwrap().create().await.unwrap();
-    Ran::from(ours.project.command("curl").arg(workspace.ports().unwrap().endpoint(1).await.unwrap().url)).exits(56);
+    let closed_port = workspace.ports().unwrap().endpoint(1).await.unwrap().url;
+    // A request would race with the close, which is a reset only if the request came first.
+    assert_eq!(TcpStream::connect(closed_port.strip_prefix("http://").unwrap()).unwrap().read(&mut [0]).unwrap(), 0);
     workspace.destroy().await.unwrap();
     sdk.vouch_for(&ours.cloud, &[&theirs.cloud], 11, &["GET /v1/sprites/*/proxy"]);
 }
