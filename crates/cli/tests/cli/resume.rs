@@ -157,6 +157,24 @@ fn messages_outlast_their_runner_and_one_resumes_its_run() {
 }
 
 #[test]
+fn a_message_that_a_failed_task_had_yet_to_get_is_a_follow_up() {
+    for args in [&["resume"][..], &["send", "other", "$ true"]] {
+        let project = Project::new();
+        project.plan(&(agent_task("t", "touch first; false") + &agent_task("other", "true") + OBEDIENT), &[]).exits(1);
+        // As if a runner had died between taking the message and reopening the task.
+        project.write(
+            "../line",
+            json!({ "at": 1, "event": "message", "task": "t", "text": "$ touch second" }).to_string(),
+        );
+        project.sh("cd .git/sandfan/runs/*/; { cat $TOP/line; echo; } >>journal.jsonl");
+        project.run(args).exits(0);
+        assert_eq!(project.branches(), ["agent/mine/t"], "{args:?}");
+        assert_eq!(project.changed("agent/mine/t"), ["first", "second"]);
+        project.assert_tidy();
+    }
+}
+
+#[test]
 fn cancel_gives_a_dead_run_up_and_saves_its_work() {
     let project = Project::new();
     orphan(

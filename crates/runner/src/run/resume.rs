@@ -90,8 +90,11 @@ impl Runner {
         for (task, known) in due {
             let may_run_on =
                 known.has_unsaved_work() && Outcome { error_kind: known.error_kind, ..Outcome::default() }.is_cut_off();
+            // Its last runner died before reopening it for a message.
+            let awaits_follow_up = known.status.has_ended() && !known.has_unsaved_work() && known.has_mail();
             match purpose {
                 Purpose::FollowUp { task, .. } if task == known.id && known.status.has_ended() && !may_run_on => {}
+                Purpose::Finish | Purpose::FollowUp { .. } if awaits_follow_up => {}
                 _ => shared.revive(known, task.provider.as_ref().unwrap_or(&known.provider)).await,
             }
         }
@@ -135,7 +138,7 @@ impl Runner {
                     Purpose::FollowUp { task, .. } => *task == known.id,
                 };
             revived.extend(is_revived.then_some(&task.id));
-            if is_revived || !known.status.has_ended() || known.given() < known.messages.len() {
+            if is_revived || !known.status.has_ended() || known.has_mail() {
                 due.insert(task.id.clone());
             }
         }

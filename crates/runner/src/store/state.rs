@@ -289,6 +289,10 @@ impl TaskState {
         self.progress.given.filter(|_| self.progress.is_under_way()).unwrap_or(self.dealt_with).min(self.messages.len())
     }
 
+    pub(crate) fn has_mail(&self) -> bool {
+        self.given() < self.messages.len()
+    }
+
     fn try_again(&mut self, provider: String, continues: bool) {
         self.provider = provider;
         if !continues {
