@@ -21,7 +21,8 @@ pub enum Source {
         /// A revision, in git's syntax.
         rev: String,
     },
-    /// The checkout at this path, with its staged, unstaged and untracked changes.
+    /// The checkout at this path, with its staged, unstaged and untracked changes. Those inside a
+    /// submodule are left out, with a [warning](Progress::Warning).
     Dirty(PathBuf),
     /// The files in this folder that its `.gitignore` files do not exclude. Needs no repository.
     Directory(PathBuf),

@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use sandfan_core::{DiffOptions, ObjectId, Progress, Result, Spec, digest};
+use sandfan_core::{DiffOptions, ObjectId, Progress, Result, Source, Spec, digest};
 use sandfan_process::Launcher;
 use serde::de::{self, Deserialize, Deserializer};
 use tokio::sync::OnceCell;
@@ -130,6 +130,9 @@ impl CodeIn {
     async fn pack_for(&self, spec: &Spec, worktrees: Option<&Path>) -> Result<Code> {
         let base = Base::of(spec.get_source()).await?;
         let Base { repo, commit, temporary } = &base;
+        if let Source::Dirty(_) = spec.get_source() {
+            repo.uncaptured_changes().await?.into_iter().for_each(|warning| spec.report(Progress::Warning(warning)));
+        }
         let linked = worktrees.is_some() && temporary.is_none();
         let config = Config::read(repo).await?;
         let origin = if temporary.is_some() { Path::new("") } else { &repo.git_dir };

@@ -137,6 +137,23 @@ impl Repo {
         self.capture("Uncommitted changes in the checkout").await
     }
 
+    /// A warning of the changes that [`commit_checkout`](Self::commit_checkout) leaves out, if there are any.
+    #[doc(hidden)]
+    pub async fn uncaptured_changes(&self) -> Result<Option<String>> {
+        if self.work_tree().is_none_or(|root| !root.join(".gitmodules").exists()) {
+            return Ok(None);
+        }
+        let status = "status --porcelain=v2 -z --untracked-files=normal --no-renames --ignore-submodules=none";
+        let status = self.git(status).run().await?;
+        let edited = |entry: &[u8]| match Vec::from_iter(entry.splitn(9, |&byte| byte == b' '))[..] {
+            [b"1", _, [b'S', _, b'M', _] | [b'S', _, _, b'U'], _, _, _, _, _, path] => Some(one_line(path, 200)),
+            _ => None,
+        };
+        let names = Some(Vec::from_iter(records(&status).filter_map(edited)).join(", ")).filter(|all| !all.is_empty());
+        Ok(names
+            .map(|all| format!("uncommitted changes inside a submodule are left out ({all}): commit them there first")))
+    }
+
     pub(crate) async fn capture(&self, message: &str) -> Result<ObjectId> {
         let bare = || Error::invalid(format!("{} is a bare repository: it has no checkout", self.git_dir.display()));
         let scratch = tempfile::tempdir().context(|| "cannot make a temporary folder (see TMPDIR)")?;

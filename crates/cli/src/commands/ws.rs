@@ -45,6 +45,7 @@ async fn create(args: Create, json: bool) -> Exit {
     let mut base = repo.resolve(args.base.base.as_deref().unwrap_or("HEAD")).await.map_err(Failure::usage)?;
     if args.base.dirty {
         base = repo.commit_checkout().await?;
+        repo.uncaptured_changes().await?.into_iter().for_each(|text| note(Tone::Warning, "warning:", text));
     }
     let mut record = workspaces.plan(config.default_provider_name(), &args.agent, args.name.as_deref(), base);
     record.pinned = args.base.dirty;

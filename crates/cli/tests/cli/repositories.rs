@@ -1,5 +1,6 @@
 //! Repositories as people really have them.
 
+use sandfan::{Progress, Source, Spec};
 use sandfan_testkit::{Project, Ran, left_out};
 use serde_json::json;
 
@@ -50,6 +51,27 @@ fn any_layout_works() {
         project.sh(set_up);
         assert_eq!(edit_from(&project, folder, "cat README"), "hello", "{set_up}");
     }
+}
+
+#[tokio::test]
+async fn a_dirty_base_names_the_submodules_whose_changes_it_lacks() {
+    let project = Project::new();
+    project.sh("git clone -q . ../inner; for name in 'an edit' untracked moved untouched; do
+          git -c protocol.file.allow=always submodule add -q ../inner \"$name\"
+        done; commit_all submodules; git config diff.ignoreSubmodules all; (cd moved; touch x; commit_all x)");
+    assert!(!project.run(&["run", "--dirty", "--shell", "test -e moved/x"]).exits(0).stderr().contains("submodule"));
+
+    project.sh("echo edit >'an edit/README'; touch untracked/new");
+    let warning = "uncommitted changes inside a submodule are left out (an edit, untracked): commit them there first";
+    project.run(&["run", "--dirty", "--shell", "true"]).exits(0).says([warning]);
+    project.run(&["ws", "create", "--dirty", "--name", "w"]).exits(0).says([warning]);
+    project.run(&["ws", "destroy", "w"]).exits(0);
+
+    let (heard, news) = std::sync::mpsc::channel();
+    let spec = Spec::new(Source::Dirty(project.root())).on_progress(move |progress| drop(heard.send(progress)));
+    sandfan_git::CodeIn::new().pack(&spec).await.unwrap();
+    assert!(news.try_iter().any(|progress| matches!(progress, Progress::Warning(text) if text == warning)));
+    project.assert_tidy();
 }
 
 #[test]

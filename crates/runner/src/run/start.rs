@@ -27,7 +27,7 @@ impl Runner {
     /// run in the background. If it fails, no workspace was created.
     pub async fn start(&self, plan: Plan) -> Result<Run> {
         self.check(&plan)?;
-        let (base, leaves_changes_out) = self.resolve_base().await?;
+        let (base, left_out) = self.resolve_base().await?;
         let stored_plan = StoredPlan::new(self, &plan, self.resolve_against(&plan, &base).await?);
         let routed = Vec::from_iter(plan.tasks.iter().map(|task| (task, self.route(task).unwrap_or_default().pools)));
         self.check_credentials(&routed)?;
@@ -38,8 +38,7 @@ impl Runner {
         stored_plan.write(&stored).context(cannot_write)?;
         let first = Event::RunStarted { base: base.clone(), tasks: self.preview(&plan) };
         let (recorder, events) = Recorder::start(&stored, first).context(cannot_write)?;
-        let left_out = "the checkout has uncommitted changes, which tasks do not see (--dirty includes them)";
-        for text in leaves_changes_out.then(|| left_out.into()).into_iter().chain(self.notices(&plan)) {
+        for text in left_out.into_iter().chain(self.notices(&plan)) {
             recorder.record(Event::Notice { task: None, text });
         }
         if stored_plan.base_is_loose {
@@ -147,16 +146,18 @@ impl Runner {
         notices
     }
 
-    async fn resolve_base(&self) -> Result<(ObjectId, bool)> {
+    /// The base, and a notice of the changes that the user may expect in it.
+    async fn resolve_base(&self) -> Result<(ObjectId, Option<String>)> {
         match self.base.as_deref() {
             Some("HEAD") => {
                 let (head, dirty) = tokio::join!(self.repo.resolve("HEAD"), self.repo.is_dirty());
-                Ok((head?, dirty.unwrap_or(false)))
+                let left_out = "the checkout has uncommitted changes, which tasks do not see (--dirty includes them)";
+                Ok((head?, dirty.unwrap_or(false).then(|| left_out.into())))
             }
-            Some(rev) => Ok((self.repo.resolve(rev).await?, false)),
+            Some(rev) => Ok((self.repo.resolve(rev).await?, None)),
             None => {
                 self.repo.resolve("HEAD").await?;
-                Ok((self.repo.commit_checkout().await?, false))
+                Ok((self.repo.commit_checkout().await?, self.repo.uncaptured_changes().await?))
             }
         }
     }
