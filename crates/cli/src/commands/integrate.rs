@@ -70,12 +70,15 @@ fn show(runs: &Runs, report: &MergeReport) {
     print_table(["TASK", "STATUS", ""], report.tasks.iter().map(row));
     for task in report.tasks.iter().filter(|task| task.status != MergeStatus::Merged) {
         if let Some((name, Ok((run, errand)))) = task.logs.as_ref().map(|name| (name, runs.find_task(name))) {
-            print(format!("\n{}: `sandfan logs {name}` ends with", task.id));
-            display::tail(&run, &errand).iter().for_each(|line| print(format!("  | {line}")));
+            let tail = display::tail(&run, &errand);
+            if !tail.is_empty() {
+                print(format!("\n{}: `sandfan logs {name}` ends with", task.id));
+                tail.iter().for_each(|line| print(format!("  | {line}")));
+            }
         }
     }
     if report.tasks.iter().any(|task| task.status == MergeStatus::Conflict && task.logs.is_none()) {
-        note(Tone::Plain, "next:", "add `--resolve claude` to hand each conflict to an agent");
+        note(Tone::Plain, "next:", "add `--resolve AGENT` to hand each conflict to an agent");
     }
     let is_plain = report.into.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/-_.".contains(&byte));
     let name =

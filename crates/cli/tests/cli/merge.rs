@@ -43,6 +43,14 @@ fn of_five_branches_three_land_two_are_explained_and_a_dirty_checkout_is_untouch
 }
 
 #[test]
+fn what_is_left_out_is_explained_with_no_empty_log_and_no_agent_that_the_user_lacks() {
+    let project = Project::new();
+    project.plan(&(rivals() + &task("breaks", "touch broken")), &[]).exits(0);
+    let shown = project.run(&["merge", "--verify", "test ! -e broken"]).exits(1).says(["--resolve AGENT"]).stdout();
+    assert!(shown.contains("`verify` failed") && !shown.contains("ends with"), "{shown}");
+}
+
+#[test]
 fn a_conflict_blocks_only_its_dependants_and_order_follows_dependencies() {
     let project = Project::new();
     let plan = task("last", "touch last") + "after = 'idle'\n" + &task("idle", "true") + "after = 'two'\n";
