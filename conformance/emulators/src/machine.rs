@@ -26,6 +26,7 @@ use tokio_util::sync::CancellationToken;
 pub(crate) use self::disk::{Disk, User};
 use self::link::Link;
 pub(crate) use self::process::{Child, Pipe, Spawn, Terminal};
+use crate::server::accepted;
 use crate::world::{Locked, World};
 
 const PYTHON: &str = "/usr/bin/python3";
@@ -155,7 +156,8 @@ fn loopback(port: u16) -> SocketAddr {
 }
 
 async fn lead_out(listener: TcpListener, port: u16, is_online: Arc<AtomicBool>) {
-    while let Ok((mut inside, _)) = listener.accept().await {
+    loop {
+        let (mut inside, _) = accepted(|| listener.accept()).await;
         if is_online.load(Ordering::SeqCst) {
             tokio::spawn(async move {
                 tokio::io::copy_bidirectional(&mut inside, &mut TcpStream::connect(loopback(port)).await?).await

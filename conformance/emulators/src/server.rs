@@ -48,6 +48,16 @@ pub(crate) fn listen(
     })
 }
 
+/// Waits out a failure, as when descriptors are short.
+pub(crate) async fn accepted<T, F: Future<Output = io::Result<T>>>(accept: impl Fn() -> F) -> T {
+    loop {
+        match accept().await {
+            Ok(connection) => return connection,
+            Err(_) => tokio::time::sleep(TICK).await,
+        }
+    }
+}
+
 #[derive(Clone)]
 struct Server {
     world: Arc<World>,

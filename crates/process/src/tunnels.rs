@@ -2,12 +2,15 @@
 
 use std::collections::HashMap;
 use std::net::Ipv4Addr;
+use std::time::Duration;
 
 use sandfan_core::{Context, Endpoint, Result};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Mutex;
 use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
+
+const PAUSE: Duration = Duration::from_millis(100);
 
 /// The tunnels of one workspace, by the port that they lead to. Dropping this closes them.
 #[derive(Debug, Default)]
@@ -28,7 +31,8 @@ impl Tunnels {
         let address = listener.local_addr().context(|| "cannot listen on loopback")?;
         let serve = async move {
             let mut clients = JoinSet::new();
-            while let Ok((client, _)) = listener.accept().await {
+            loop {
+                let client = accept(&listener).await;
                 while clients.try_join_next().is_some() {}
                 let forwarding = forward(client);
                 clients.spawn(async {
@@ -41,5 +45,16 @@ impl Tunnels {
         let endpoint = Endpoint::new(format!("http://{address}"), true);
         tunnels.insert(port, (endpoint.clone(), AbortOnDropHandle::new(tokio::spawn(serve))));
         Ok(endpoint)
+    }
+}
+
+/// What fails here passes: descriptors have run out, or a client has gone already.
+async fn accept(listener: &TcpListener) -> TcpStream {
+    loop {
+        match listener.accept().await {
+            Ok((client, _)) => return client,
+            Err(error) => tracing::debug!(%error, "cannot accept a connection"),
+        }
+        tokio::time::sleep(PAUSE).await;
     }
 }

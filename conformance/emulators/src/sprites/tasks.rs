@@ -17,6 +17,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::call::{Call, Reply, empty, json};
 use crate::options::duration;
+use crate::server::accepted;
 use crate::world::{Locked, World};
 
 const LONGEST: Duration = Duration::from_secs(3600);
@@ -36,7 +37,8 @@ impl Tasks {
         let (listener, world, shared) =
             (UnixListener::bind(folder.path().join("api.sock"))?, world.clone(), ends.clone());
         let server = tokio::spawn(async move {
-            while let Ok((stream, _)) = listener.accept().await {
+            loop {
+                let (stream, _) = accepted(|| listener.accept()).await;
                 let (world, ends) = (world.clone(), shared.clone());
                 let service = service_fn(move |request| answer(world.clone(), ends.clone(), Call::from(request)));
                 tokio::spawn(

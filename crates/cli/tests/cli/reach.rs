@@ -105,6 +105,26 @@ fn over_ssh() {
     exercise(&project, "lab");
 }
 
+#[cfg(target_os = "linux")]
+#[test]
+fn a_tunnel_outlasts_a_shortage_of_descriptors() {
+    let (Some(sshd), project) = (Sshd::start(""), Project::new()) else { return };
+    project.write("sandfan.toml", sshd.table(sshd.port));
+    project.run(&["ws", "create", "--provider", "lab", "--name", "w"]).exits(0);
+    let _discard = Discard(&project);
+    let mut limited = project.command("sh");
+    limited.args(["-c", r#"ulimit -n 32; exec "$0" -vv ws url w "$1" 2>../log"#, SANDFAN, &sshd.port.to_string()]);
+    let mut url = limited.stdout(std::process::Stdio::piped()).spawn().unwrap();
+    let line = BufReader::new(url.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+    let connect = || TcpStream::connect(line.strip_prefix("http://").unwrap());
+    let crowd = Vec::from_iter((0..32).flat_map(|_| connect()));
+    wait_until("it has run out", || project.sh("cat ../log").contains("cannot accept"));
+    drop(crowd);
+    let greeting = || BufReader::new(connect().ok()?).lines().next()?.ok();
+    wait_until("it leads to the server again", || greeting().is_some_and(|line| line.starts_with("SSH-2.0")));
+    url.kill().and_then(|()| url.wait()).unwrap();
+}
+
 #[test]
 fn a_provider_without_the_capability_says_so() {
     let project = Project::new();
