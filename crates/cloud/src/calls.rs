@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use futures::stream::BoxStream;
 use futures::{FutureExt, Stream, StreamExt};
 use sandfan_core::{Result, async_trait};
@@ -51,14 +51,13 @@ pub fn channel_of_calls(
 
 async fn feed(input: Arc<dyn RemoteInput>, mut reader: DuplexStream, is_shut: Arc<AtomicBool>) -> Result<()> {
     loop {
-        let mut piece = BytesMut::new();
-        // Reserving only once something has come keeps an idle channel small.
+        // It grows with what has come, since a run holds a thousand channels that carry little.
+        let (mut piece, mut reader) = (Vec::new(), (&mut reader).take(PIECE as u64));
         if reader.read_buf(&mut piece).await.unwrap_or(0) == 0 {
             return if is_shut.load(Ordering::SeqCst) { input.close().await } else { Ok(()) };
         }
-        piece.reserve(PIECE - piece.len());
-        reader.read_buf(&mut piece).now_or_never();
-        if !input.write(piece.freeze()).await? {
+        while let Some(Ok(1..)) = reader.read_buf(&mut piece).now_or_never() {}
+        if !input.write(piece.into()).await? {
             return Ok(());
         }
     }

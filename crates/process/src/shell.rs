@@ -56,7 +56,8 @@ impl Shell {
 
     /// Like [`run`](Self::run), for up to `limit` bytes and in bounded memory.
     pub async fn collect(&self, script: &Script, limit: u64) -> Result<Payload> {
-        self.retrying(script, async || drain(self.start(script).await?, limit).await).await
+        // Boxed, since many futures that only wait may come to call this.
+        Box::pin(self.retrying(script, async || drain(self.start(script).await?, limit).await)).await
     }
 
     /// Runs `attempt`, again and again if `script` allows it and the failure may pass.
@@ -117,6 +118,7 @@ pub(crate) fn converse(channel: Channel, lines: Vec<u8>, input: Payload, token: 
         if writer.write_all(&lines).await.is_err() || input.write_to(&mut writer).await.is_err() {
             writer.shutdown().await.ok();
         }
+        drop((lines, input));
         std::future::pending::<()>().await;
     };
     Call::new(output.take_until(write.fuse()).boxed(), token, one_stream)

@@ -1,5 +1,7 @@
 //! One attempt at a task: create, prepare, run, save, verify, destroy. An attempt that an earlier
 //! runner began goes through the same steps, less those that the journal says are done.
+//!
+//! A future is as large as its largest step, for all its life. Large steps are boxed, to keep a waiting task small.
 
 pub(crate) mod briefing;
 pub(crate) mod collect;
@@ -102,7 +104,7 @@ impl Attempt {
             Ok(sites) => sites,
             Err(error) => return self.announce(self.failure(&error)),
         };
-        let workspaces = self.open_all(&mut sites).await;
+        let workspaces = Box::pin(self.open_all(&mut sites)).await;
         let mut outcome = match &workspaces {
             Ok(workspaces) => {
                 let (agent, commands) = (&workspaces[0], &workspaces[workspaces.len() - 1]);
@@ -111,7 +113,7 @@ impl Attempt {
                     never = self.renew(commands) => match never {},
                 }
             }
-            Err(error) => self.failure_to_open(error, &mut sites).await,
+            Err(error) => Box::pin(self.failure_to_open(error, &mut sites)).await,
         };
         if outcome.is_gone() && workspaces.is_ok() && may_return && self.has_parked(&sites).await {
             return Next::Return;
@@ -182,16 +184,17 @@ impl Attempt {
 
     async fn work_and_report(&self, agent: &AnyWorkspace, commands: &AnyWorkspace, sites: &mut [Site]) -> Outcome {
         let is_used = self.earlier.progress.job.is_some();
-        let review = self.provide_review(agent, &sites[0].record.base);
+        let provide =
+            async { tokio::try_join!(reports::set_up(agent), self.provide_review(agent, &sites[0].record.base)) };
         // Work that is there must be saved, also in a run that is being cancelled.
         let cancel = if is_used { &Cancel::new() } else { &self.cancel };
-        let (path, fork) = match cancel.unless(async { tokio::try_join!(reports::set_up(agent), review) }).await {
+        let (path, fork) = match cancel.unless(Box::pin(provide)).await {
             Ok(both) => both,
             Err(error) if is_used => return sites[0].unsaved(Outcome::default(), &error),
             Err(error) => return self.failure(&error),
         };
         let places = Places { agent, commands, path: self.env.get("PATH").unwrap_or(&path), fork: fork.as_ref() };
-        self.with_reports(agent, self.work_and_verify(places, sites)).await
+        self.with_reports(agent, Box::pin(self.work_and_verify(places, sites))).await
     }
 
     async fn work_and_verify(&self, places: Places<'_>, sites: &mut [Site]) -> Outcome {
@@ -214,7 +217,7 @@ impl Attempt {
     /// Fails with the outcome of a task whose work has not been saved, or never began.
     async fn work_and_save(&self, places: Places<'_>, sites: &mut [Site]) -> Result<Outcome, Box<Outcome>> {
         if let Some(Outcome { status, error, error_kind, .. }) =
-            self.set_up(places).await.map_err(|error| self.failure(&error))?
+            Box::pin(self.set_up(places)).await.map_err(|error| self.failure(&error))?
         {
             return Err(Outcome { status, error, error_kind, ..Outcome::default() }.into());
         }
@@ -236,12 +239,12 @@ impl Attempt {
                 }
             }
         };
-        let outcome = self.saving(places.agent, &mut sites[0], work).await;
+        let outcome = self.saving(places.agent, &mut sites[0], Box::pin(work)).await;
         if outcome.is_cut_off() {
             sites[0].is_unsaved = true;
             return Err(outcome.into());
         }
-        self.collect(places, sites, &outcome).await.map(|()| outcome)
+        Box::pin(self.collect(places, sites, &outcome)).await.map(|()| outcome)
     }
 
     async fn command(&self, workspace: &AnyWorkspace, phase: Phase, command: Command) -> Outcome {

@@ -81,8 +81,7 @@ impl E2bMachine {
                 Ok(Some((frame, (events, machine, has_ended))))
             }
             _ if has_ended => Ok(None),
-            Err(error) => Err(machine.diagnose(error).await),
-            Ok(_) => Err(machine.diagnose(cut_short()).await),
+            other => Err(Box::pin(machine.diagnose(other.err().unwrap_or_else(cut_short))).await),
         };
         let remote = Remote { machine: self.clone(), pid, input };
         Ok((channel_of_calls(remote.clone(), futures::stream::try_unfold((events, self.clone(), false), next)), remote))

@@ -87,7 +87,7 @@ struct Follower {
     /// How much of stdout and of stderr the caller has, and how far the reading has come.
     offsets: [u64; 2],
     positions: [u64; 2],
-    reading: Option<Reading>,
+    reading: Option<Box<Reading>>,
     events: VecDeque<JobEvent>,
     wrapper_gone: bool,
     finished: bool,
@@ -107,7 +107,7 @@ impl Follower {
     async fn step(&mut self) -> Result<()> {
         let mut reading = match self.reading.take() {
             Some(reading) => reading,
-            None => self.connect().await?,
+            None => Box::pin(self.connect()).await?.into(),
         };
         match reading.call.next().await? {
             Some(Chunk::Stdout(bytes)) => self.emit(0, reading.spools[0].push(bytes)?),
@@ -143,7 +143,7 @@ impl Follower {
     }
 
     /// Decides what to do when a reading ends before both end marks have come.
-    async fn conclude(&mut self, mut reading: Reading) -> Result<()> {
+    async fn conclude(&mut self, mut reading: Box<Reading>) -> Result<()> {
         if !reading.call.status()?.success() {
             return Err(interrupted());
         }

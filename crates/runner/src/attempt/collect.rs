@@ -49,8 +49,10 @@ impl Attempt {
         };
         let keep = async {
             while !done.is_cancelled() {
-                let saved =
-                    async { self.shared.workspaces.save_interim(&done.unless(fetch()).await?, &mut site.record).await };
+                let saved = async {
+                    let diff = done.unless(fetch()).await?;
+                    Box::pin(self.shared.workspaces.save_interim(&diff, &mut site.record)).await
+                };
                 saved.await.unwrap_or_else(|error| tracing::debug!(%error, "no interim save"));
             }
         };
@@ -71,7 +73,7 @@ impl Attempt {
         self.enter(Phase::Save);
         let (mut from_remote, mut failure) = (Saved::default(), None);
         if let [host, remote] = sites
-            && let Err(error) = self.gather(places, &host.record, &mut from_remote).await
+            && let Err(error) = Box::pin(self.gather(places, &host.record, &mut from_remote)).await
         {
             failure = Some(remote.unsaved(outcome.clone(), &error));
         }
