@@ -1,6 +1,8 @@
+use std::io::{self, Read};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use tempfile::TempDir;
@@ -79,6 +81,7 @@ impl Sshd {
 #[derive(Debug)]
 pub struct Relay {
     open: Arc<Mutex<Vec<TcpStream>>>,
+    countdown: Arc<AtomicUsize>,
     /// Its own port.
     pub port: u16,
 }
@@ -87,17 +90,16 @@ impl Relay {
     /// Starts a relay to `target`. It lasts as long as the process.
     pub fn to(target: u16) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let relay = Self { open: Arc::default(), port: listener.local_addr().unwrap().port() };
-        let open = relay.open.clone();
+        let relay =
+            Self { open: Arc::default(), countdown: Arc::default(), port: listener.local_addr().unwrap().port() };
+        let (open, countdown) = (relay.open.clone(), relay.countdown.clone());
         std::thread::spawn(move || {
             for near in listener.incoming().flatten() {
                 let Ok(far) = TcpStream::connect(("127.0.0.1", target)) else { continue };
-                for (from, to) in [(&near, &far), (&far, &near)] {
-                    let (mut from, mut to) = (from.try_clone().unwrap(), to.try_clone().unwrap());
+                for (from, to, countdown) in [(&near, &far, countdown.clone()), (&far, &near, Arc::default())] {
                     from.set_nodelay(true).ok();
-                    std::thread::spawn(move || {
-                        (std::io::copy(&mut from, &mut to).ok(), to.shutdown(Shutdown::Both).ok())
-                    });
+                    let (mut from, mut to) = (Fused(from.try_clone().unwrap(), countdown), to.try_clone().unwrap());
+                    std::thread::spawn(move || (io::copy(&mut from, &mut to).ok(), to.shutdown(Shutdown::Both).ok()));
                 }
                 open.lock().unwrap().extend([near, far]);
             }
@@ -105,8 +107,24 @@ impl Relay {
         relay
     }
 
+    /// Cuts one connection in place of passing on the `number`th piece that clients send from now on.
+    pub fn cut_at(&self, number: usize) {
+        self.countdown.store(number, Ordering::SeqCst);
+    }
+
     /// Cuts every connection.
     pub fn cut(&self) {
         self.open.lock().unwrap().drain(..).for_each(|stream| drop(stream.shutdown(Shutdown::Both)));
+    }
+}
+
+/// A stream that ends at the read which uses its countdown up.
+struct Fused(TcpStream, Arc<AtomicUsize>);
+
+impl Read for Fused {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.0.read(buffer)?;
+        let count = || self.1.fetch_update(Ordering::SeqCst, Ordering::SeqCst, |left| left.checked_sub(1));
+        Ok(if length > 0 && count() == Ok(1) { 0 } else { length })
     }
 }

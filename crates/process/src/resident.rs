@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use bytes::{Buf, Bytes};
 use futures::stream::BoxStream;
 use futures::{Stream, StreamExt};
 use sandfan_core::Result;
@@ -40,7 +41,7 @@ pub(crate) struct Residents(Mutex<Vec<Settling>>);
 impl Residents {
     /// Starts a shell as [`Transport::open`] does. Its end of input, if it is sent, is the channel's too.
     pub(crate) async fn open(self: &Arc<Self>, transport: &dyn Transport) -> Result<Channel> {
-        let (Resident { mut input, output }, first) = match self.take().await {
+        let (Resident { input, output }, first) = match self.take().await {
             Some(resident) => (resident, Vec::new()),
             None => {
                 let (Channel { input, output, .. }, token) = (transport.open_for(Reader::Eager).await?, new_token());
@@ -48,10 +49,9 @@ impl Residents {
                 (Resident { input, output: Output::new(output, token) }, script.line())
             }
         };
-        // If this fails, so does the caller's own write, and the output says why.
-        input.write_all(&[first, output.order("run")].concat()).await.ok();
-        let input = Lent(Arc::new(Mutex::new(Some(input))));
-        Ok(Channel::new(input.clone(), Turn { input, output: Some(output), home: Arc::downgrade(self) }))
+        let (input, order) = (Arc::new(Mutex::new(Some(input))), [first, output.order("run")].concat().into());
+        let lent = Lent { input: input.clone(), order };
+        Ok(Channel::new(lent, Turn { input, output: Some(output), home: Arc::downgrade(self) }))
     }
 
     /// A script may not be safe to repeat, so it is sent only to a channel that has just answered.
@@ -122,7 +122,7 @@ impl Stream for Output {
 
 /// One shell's output. Dropping it hands the channel on.
 struct Turn {
-    input: Lent,
+    input: Loan,
     output: Option<Output>,
     home: Weak<Residents>,
 }
@@ -137,7 +137,7 @@ impl Stream for Turn {
 
 impl Drop for Turn {
     fn drop(&mut self) {
-        let parts = locked(&self.input.0).take().zip(self.output.take());
+        let parts = locked(&self.input).take().zip(self.output.take());
         let (Some((input, output)), Some(home), Ok(runtime)) = (parts, self.home.upgrade(), Handle::try_current())
         else {
             return;
@@ -154,17 +154,29 @@ impl Drop for Turn {
 }
 
 /// The channel's input, for as long as one shell has its turn.
-#[derive(Clone)]
-struct Lent(Arc<Mutex<Option<Input>>>);
+type Loan = Arc<Mutex<Option<Input>>>;
+
+struct Lent {
+    input: Loan,
+    /// What starts the shell. It goes ahead of the caller's first write, since the caller reads the
+    /// output meanwhile, and only that ends a write to a channel that has been cut.
+    order: Bytes,
+}
 
 impl Lent {
     fn with<T>(&self, act: impl FnOnce(Pin<&mut Input>) -> Poll<io::Result<T>>) -> Poll<io::Result<T>> {
-        locked(&self.0).as_mut().map(Pin::new).map_or(Poll::Ready(Err(io::ErrorKind::BrokenPipe.into())), act)
+        locked(&self.input).as_mut().map(Pin::new).map_or(Poll::Ready(Err(io::ErrorKind::BrokenPipe.into())), act)
     }
 }
 
 impl AsyncWrite for Lent {
-    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
+        while !self.order.is_empty() {
+            match ready!(self.with(|input| input.poll_write(cx, &self.order)))? {
+                0 => return Poll::Ready(Ok(0)),
+                written => self.order.advance(written),
+            }
+        }
         self.with(|input| input.poll_write(cx, buf))
     }
 

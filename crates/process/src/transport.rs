@@ -126,7 +126,7 @@ pub struct Channel {
 impl Channel {
     /// Makes a channel. Shutting `input` down must send end of input, and so must dropping both
     /// halves. While `output` is not polled the shell must wait, and no other channel. Writes
-    /// fail once `output` has ended or is dropped.
+    /// fail once `output` has been read to its end or is dropped, and may wait until then.
     pub fn new(
         input: impl AsyncWrite + Send + 'static,
         output: impl Stream<Item = Result<Frame>> + Send + 'static,

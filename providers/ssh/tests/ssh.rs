@@ -150,3 +150,16 @@ async fn a_folder_that_is_not_ours_is_neither_used_nor_removed() {
     provider.remove(spec.get_id()).await.unwrap();
     assert!(theirs.exists() && provider.list().await.unwrap().is_empty());
 }
+
+/// The pieces reach from the first greeting, through the login and the first channel, to the last script.
+#[tokio::test(flavor = "multi_thread")]
+async fn a_create_ends_whichever_piece_is_cut() {
+    let Some(sshd) = Sshd::start("") else { return };
+    for piece in 1..=20 {
+        let relay = Relay::to(sshd.port);
+        relay.cut_at(piece);
+        let created = timeout(Duration::from_secs(60), workspace(&sshd, relay.port)).await;
+        created.unwrap_or_else(|_| panic!("it hangs at piece {piece}")).destroy().await.unwrap();
+    }
+    assert_eq!(sshd.workspaces(), 0);
+}
