@@ -2,9 +2,10 @@
 
 use std::path::Path;
 
+use bytes::Bytes;
 use futures::StreamExt;
 use sandfan_core::{Command, Error, Output, Process, Pty, Result, Stdin, TerminalSize, async_trait};
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::call::{Call, new_token, wrap};
@@ -13,6 +14,8 @@ use crate::running::Running;
 use crate::transport::Input;
 use crate::{BOOT, Channel, Launcher, Quirks, Reader, Script, quote};
 
+/// How many bytes a caller may write to a terminal while its first input is still being typed.
+const TYPE_AHEAD: usize = 4096;
 const CGROUP_COUNTERS: &str = "/sys/fs/cgroup/memory.events /sys/fs/cgroup/memory/memory.oom_control";
 
 /// The name of the variable that marks one command's tree.
@@ -144,12 +147,23 @@ impl Launcher {
         let running = Running::new(self.clone(), token.clone(), resize);
         let mut call = Call::new(output.boxed(), &token, true);
         let greeting = call.first_line().await;
-        let mut input: Input = input;
-        if let (Ok(_), Stdin::Bytes(bytes)) = (&greeting, command.get_stdin()) {
-            input.write_all(bytes).await.ok();
-        }
+        let input = match (&greeting, command.get_stdin()) {
+            (Ok(_), Stdin::Bytes(bytes)) => after_typing(bytes.clone(), input),
+            _ => input,
+        };
         running.begin(greeting, call, input, Stdin::Piped, command.get_timeout()).await
     }
+}
+
+/// Types `bytes` ahead of what the caller writes. That is done in the background, since a terminal
+/// takes more only as its output is read.
+fn after_typing(bytes: Bytes, mut terminal: Input) -> Input {
+    let (input, later) = tokio::io::duplex(TYPE_AHEAD);
+    tokio::spawn(async move {
+        tokio::io::copy(&mut AsyncReadExt::chain(&bytes[..], later), &mut terminal).await.ok();
+        terminal.shutdown().await.ok();
+    });
+    Box::pin(input)
 }
 
 #[async_trait]

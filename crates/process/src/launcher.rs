@@ -165,18 +165,37 @@ impl Launcher {
 #[cfg(test)]
 mod tests {
     use futures::TryStreamExt;
-    use sandfan_core::Command;
+    use sandfan_core::{Command, Pty, TerminalSize};
+    use tokio::io::AsyncWriteExt;
 
     use super::*;
     use crate::Local;
 
-    /// As on macOS.
-    #[tokio::test]
-    async fn without_proc_a_tree_is_found_with_ps() {
+    async fn local() -> (tempfile::TempDir, Launcher) {
         let folder = tempfile::tempdir().unwrap();
         let layout = Layout::new(folder.path().join("work"), folder.path().join("state"));
         let launcher = Launcher::new("test", Shell::new(Local::default()), WorkspaceId::generate("test"), layout);
         launcher.set_up(&Script::new(":")).await.unwrap();
+        (folder, launcher)
+    }
+
+    #[tokio::test]
+    async fn a_terminal_takes_more_input_than_it_can_hold_and_then_what_is_typed() {
+        let ((folder, launcher), lines) = (local().await, "line\n".repeat(100_000));
+        let command = Command::new("tee").arg("typed").input(lines.clone());
+        let talk = async {
+            let (mut stdin, output, _handle) =
+                launcher.open(&command, TerminalSize { columns: 80, rows: 24 }).await.unwrap().split();
+            tokio::join!(stdin.write_all(b"last\n\x04"), output.collect_up_to(0)).1.unwrap()
+        };
+        assert!(tokio::time::timeout(std::time::Duration::from_secs(60), talk).await.unwrap().status.success());
+        assert!(std::fs::read_to_string(folder.path().join("work/typed")).unwrap() == lines + "last\n");
+    }
+
+    /// As on macOS.
+    #[tokio::test]
+    async fn without_proc_a_tree_is_found_with_ps() {
+        let (_folder, launcher) = local().await;
         let tree = Command::shell("(env -i sleep 600 & echo $$ $!); exec sleep 600");
         let mut process = launcher.stream(&tree).await.unwrap();
         let Some(sandfan_core::Chunk::Stdout(pids)) = process.try_next().await.unwrap() else { panic!("no pids") };
