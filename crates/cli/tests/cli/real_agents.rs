@@ -110,7 +110,9 @@ fn a_401_fails_each_agent_with_that_reason_and_its_other_tasks_do_not_start() {
 #[test]
 fn each_agent_can_report_and_hears_a_message_sent_while_it_works() {
     let Some(lab) = Lab::new() else { return };
-    let line = "sandfan-report report --title AGENT --body b; until [ -e \"$TOP/go\" ]; do sleep 0.1; done";
+    // Codex uses the user's login shell. Where that is not bash, the model needs the folder that its prompt names.
+    let line = r#"[ -n "$BASH_VERSION" ] || PATH=$PATH:$SANDFAN_PREFIX/bin
+        sandfan-report report --title AGENT --body b; until [ -e "$TOP/go" ]; do sleep 0.1; done"#;
     lab.plan(&tasks(&AGENTS, &format!("perform <<{line}>>")), &["--detach", "--timeout", "5m"]).exits(0);
     let reports = || lab.run(&["reports", "--json"]).json()["reports"].as_array().unwrap().len();
     wait_until("all have reported", || reports() == 3);
