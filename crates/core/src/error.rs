@@ -4,6 +4,8 @@ use std::{fmt, io};
 
 use serde::{Deserialize, Serialize};
 
+use crate::Hint;
+
 /// The result of any sandfan operation.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -69,6 +71,7 @@ struct Details {
     kind: ErrorKind,
     message: String,
     retryable: bool,
+    hint: Option<Hint>,
     origin: Option<(&'static str, &'static str)>,
     source: Option<Arc<dyn StdError + Send + Sync>>,
 }
@@ -78,7 +81,7 @@ impl Error {
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         use ErrorKind::{Preempted, Quota, RateLimited, Timeout, Transport};
         let retryable = matches!(kind, RateLimited | Preempted | Quota | Timeout | Transport);
-        Self(Box::new(Details { kind, message: message.into(), retryable, origin: None, source: None }))
+        Self(Box::new(Details { kind, message: message.into(), retryable, hint: None, origin: None, source: None }))
     }
 
     /// Makes an [`ErrorKind::InvalidInput`] error.
@@ -105,6 +108,13 @@ impl Error {
         self
     }
 
+    /// Attaches the way out.
+    #[must_use]
+    pub fn with_hint(mut self, hint: Hint) -> Self {
+        self.0.hint = Some(hint);
+        self
+    }
+
     /// Names the kind of provider and the operation that failed. The outermost call wins.
     #[must_use]
     pub fn during(mut self, provider: &'static str, operation: &'static str) -> Self {
@@ -125,6 +135,16 @@ impl Error {
     /// Whether the cause may pass. It does not say that repeating a command is harmless.
     pub fn is_retryable(&self) -> bool {
         self.0.retryable
+    }
+
+    /// Whether the account has no room now, and will have once another workspace is gone.
+    pub fn is_account_full(&self) -> bool {
+        self.kind() == ErrorKind::Quota && self.is_retryable()
+    }
+
+    /// The way out, from this error or the nearest of its sources that has one. `{}` leaves it out.
+    pub fn hint(&self) -> Option<&Hint> {
+        self.0.hint.as_ref().or_else(|| self.source()?.downcast_ref::<Self>()?.hint())
     }
 
     /// The kind of provider that failed, such as `docker`.
