@@ -53,6 +53,8 @@ pub use sandfan_sprites as sprites;
 #[cfg(feature = "ssh")]
 #[doc(inline)]
 pub use sandfan_ssh as ssh;
+#[doc(inline)]
+pub use sandfan_testing as testing;
 #[cfg(feature = "worktree")]
 #[doc(inline)]
 pub use sandfan_worktree as worktree;
