@@ -146,7 +146,7 @@ async fn a_repository_in_the_place_of_a_file_arrives_as_files(cx: Cx) -> Outcome
 async fn ignored_files_are_named_when_they_are_all_the_work(cx: Cx) -> Outcome {
     let workspace = cx.fresh().await?;
     sh(&workspace, "mkdir build; echo set-up >build/installed").await?;
-    workspace.fetch_diff_with(&DiffOptions::default().set_aside()).await?;
+    workspace.set_aside(&DiffOptions::default(), None).await?;
     sh(&workspace, "echo work >build/plan.md; mkdir build/__pycache__; echo cache >build/__pycache__/x").await?;
     let diff = workspace.fetch_diff_with(&DiffOptions::default().keep_ignored()).await?;
     let left = Vec::from_iter(diff.left_behind.iter().map(|left| (left.path.to_str(), left.reason)));
@@ -247,10 +247,8 @@ async fn artifacts_are_named_and_stay_out_of_the_tree(cx: Cx) -> Outcome {
 async fn by_products_stay_out_until_they_are_changed(cx: Cx) -> Outcome {
     let workspace = cx.fresh().await?;
     sh(&workspace, "echo x >'lock é'; echo x >generated; echo x >>notes.txt; rm crlf.txt").await?;
-    ensure!(
-        workspace.fetch_diff_with(&DiffOptions::default().set_aside()).await?.is_empty(),
-        "by-products are in the diff"
-    );
+    workspace.set_aside(&DiffOptions::default(), None).await?;
+    ensure!(workspace.fetch_diff().await?.is_empty(), "by-products are in the diff");
     sh(&workspace, "echo edited >>generated; echo work >work").await?;
     ensure_eq!(paths(&workspace.fetch_diff().await?), ["generated", "work"]);
     ensure_eq!(sh(&workspace, "cat lock*").await?, "x");
@@ -286,7 +284,7 @@ async fn an_unreadable_folder_is_not_taken_for_an_empty_one(cx: Cx) -> Outcome {
 async fn a_by_product_never_displaces_work(cx: Cx) -> Outcome {
     let workspace = cx.fresh().await?;
     sh(&workspace, "rm -r version src").await?;
-    workspace.fetch_diff_with(&DiffOptions::default().set_aside()).await?;
+    workspace.set_aside(&DiffOptions::default(), None).await?;
     sh(&workspace, "mkdir version; echo x >version/in; echo x >src").await?;
     ensure_eq!(paths(&workspace.fetch_diff().await?), ["src", "src/main.rs", "version", "version/in"]);
     Ok(())

@@ -203,13 +203,13 @@ pub struct DiffOptions {
     pub max_transfer: u64,
     /// Whether to make [`Diff::patch`].
     pub patch: bool,
-    /// Whether the changes so far are by-products, as of installing dependencies. This diff and
-    /// all later ones leave out each such file for as long as it is not changed again.
+    /// Whether the call stands for [`Workspace::set_aside`](crate::Workspace::set_aside).
+    #[deprecated(note = "call `Workspace::set_aside`, so that a fetch changes nothing")]
     pub set_aside: bool,
-    /// With `set_aside`, the commit of an earlier diff. Only the changes since then are by-products.
-    pub set_aside_since: Option<ObjectId>,
+    set_aside_since: Option<ObjectId>,
     /// Whether ignored files are [left behind](LeftBehind) when they are all the work that there is, or
-    /// after [`set_aside_since`](Self::set_aside_since). It covers those that are new or changed since set-up, but for well-known caches.
+    /// after a [`set_aside`](crate::Workspace::set_aside) since a commit. It covers those that are new or changed
+    /// since set-up, but for well-known caches.
     pub keep_ignored: bool,
     /// Globs, from the root of the work tree, of files to [leave behind](LeftBehind), ignored or not.
     /// `*` stays within a folder and `**` does not, and a folder's name stands for all that is in it.
@@ -223,6 +223,7 @@ impl Default for DiffOptions {
             max_file_size: None,
             max_transfer: 4 * 1024 * 1024 * 1024,
             patch: true,
+            #[expect(deprecated)]
             set_aside: false,
             set_aside_since: None,
             keep_ignored: false,
@@ -278,15 +279,26 @@ impl DiffOptions {
     }
 
     /// Turns on [`set_aside`](Self#structfield.set_aside).
-    pub fn set_aside(mut self) -> Self {
-        self.set_aside = true;
-        self
+    #[deprecated(note = "call `Workspace::set_aside`, so that a fetch changes nothing")]
+    pub fn set_aside(self) -> Self {
+        self.for_set_aside(None)
     }
 
-    /// Sets aside what has changed since `commit`, which an earlier diff of the same workspace returned.
-    pub fn set_aside_since(mut self, commit: ObjectId) -> Self {
-        self.set_aside_since = Some(commit);
-        self.set_aside()
+    /// The options with which the default [`Workspace::set_aside`](crate::Workspace::set_aside) reaches a provider.
+    #[expect(deprecated)]
+    pub(crate) fn for_set_aside(self, since: Option<&ObjectId>) -> Self {
+        Self { set_aside: true, set_aside_since: since.cloned(), ..self }
+    }
+
+    /// Whether these options come from [`Workspace::set_aside`](crate::Workspace::set_aside). For providers.
+    #[expect(deprecated)]
+    pub fn is_set_aside(&self) -> bool {
+        self.set_aside
+    }
+
+    /// The `since` that [`Workspace::set_aside`](crate::Workspace::set_aside) was given. For providers.
+    pub fn get_set_aside_since(&self) -> Option<&ObjectId> {
+        self.set_aside_since.as_ref()
     }
 
     /// Turns on [`keep_ignored`](Self#structfield.keep_ignored).

@@ -5,8 +5,8 @@ use std::time::SystemTime;
 use async_trait::async_trait;
 
 use crate::{
-    AnyProvider, Checkpoints, Command, Diff, DiffOptions, Files, Jobs, Output, Pause, Ports, Process, Provider, Pty,
-    Result, Snapshot, Spec, WorkspaceId,
+    AnyProvider, Checkpoints, Command, Diff, DiffOptions, Files, Jobs, ObjectId, Output, Pause, Ports, Process,
+    Provider, Pty, Result, Snapshot, Spec, WorkspaceId,
 };
 
 /// A copy of some code, and the means to run commands in it.
@@ -55,6 +55,17 @@ pub trait Workspace: Send + Sync + 'static {
 
     /// [`fetch_diff`](Self::fetch_diff), with options.
     async fn fetch_diff_with(&self, options: &DiffOptions) -> Result<Diff>;
+
+    /// Marks the changes so far as by-products, as of installing dependencies. Later diffs leave out each
+    /// such file until it changes again. With `since`, the commit of an earlier diff of this workspace, only
+    /// the changes after that commit are by-products. `options` are those that later diffs will use.
+    ///
+    /// The default goes through [`fetch_diff_with`](Self::fetch_diff_with), and says so in
+    /// [`DiffOptions::is_set_aside`].
+    async fn set_aside(&self, options: &DiffOptions, since: Option<&ObjectId>) -> Result<()> {
+        let options = options.clone().without_patch().for_set_aside(since);
+        self.fetch_diff_with(&options).await.map(drop)
+    }
 
     /// Ends every process in the workspace and removes it, with any work not fetched.
     ///
@@ -136,6 +147,10 @@ impl Workspace for AnyWorkspace {
 
     async fn fetch_diff_with(&self, options: &DiffOptions) -> Result<Diff> {
         self.0.fetch_diff_with(options).await
+    }
+
+    async fn set_aside(&self, options: &DiffOptions, since: Option<&ObjectId>) -> Result<()> {
+        self.0.set_aside(options, since).await
     }
 
     async fn destroy(&self) -> Result<()> {

@@ -3,7 +3,7 @@ use std::fmt;
 use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use sandfan_core::{Context, DiffOptions, ObjectId, Progress, Result, Source, Spec, digest};
+use sandfan_core::{Context, ObjectId, Progress, Result, Source, Spec, digest};
 use sandfan_process::{Launcher, Layout, blocking};
 use serde::de::{self, Deserialize, Deserializer};
 use tokio::sync::OnceCell;
@@ -224,7 +224,7 @@ impl Code {
         let has_extras = self.unpack(launcher).await?;
         self.add_included_files(launcher).await?;
         if has_extras {
-            crate::fetch_diff(launcher, &DiffOptions::default().without_patch().set_aside()).await?;
+            crate::set_aside(launcher).await?;
         }
         Ok(())
     }

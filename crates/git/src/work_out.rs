@@ -18,6 +18,15 @@ const MAX_LISTING: u64 = 256 * 1024 * 1024;
 /// [`Workspace::fetch_diff_with`](sandfan_core::Workspace::fetch_diff_with), for a workspace whose
 /// code came from [`Code::install`](crate::Code::install).
 pub async fn fetch_diff(launcher: &Launcher, options: &DiffOptions) -> Result<Diff> {
+    capture(launcher, options, options.is_set_aside()).await
+}
+
+/// Marks all changes so far as by-products, in a workspace that is still being created.
+pub async fn set_aside(launcher: &Launcher) -> Result<()> {
+    capture(launcher, &DiffOptions::default().without_patch(), true).await.map(drop)
+}
+
+async fn capture(launcher: &Launcher, options: &DiffOptions, set_aside: bool) -> Result<Diff> {
     options.validate().map_err(launcher.blame("fetch_diff"))?;
     let max_size = options.max_file_size.map(|bytes| bytes.min(i64::MAX as u64 / 2).to_string());
     let script = capture_script(&options.message, include_str!("sh/history.sh"))
@@ -27,11 +36,8 @@ pub async fn fetch_diff(launcher: &Launcher, options: &DiffOptions) -> Result<Di
         .var("sf_max_transfer", options.max_transfer.min(i64::MAX as u64).to_string())
         .list("sf_artifacts", options.artifacts.iter().map(|glob| format!(":(glob){glob}")))
         .flag("sf_want_patch", options.patch)
-        .flag("sf_set_aside", options.set_aside)
-        .var(
-            "sf_aside_since",
-            options.set_aside_since.as_ref().filter(|_| options.set_aside).map_or("", ObjectId::as_str),
-        )
+        .flag("sf_set_aside", set_aside)
+        .var("sf_aside_since", options.get_set_aside_since().map_or("", ObjectId::as_str))
         .flag("sf_keep_ignored", options.keep_ignored)
         .repeatable();
     let fetch =

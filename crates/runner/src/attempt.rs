@@ -311,7 +311,7 @@ impl Attempt {
             if !prepared.succeeded() {
                 return Ok(Some(prepared));
             }
-            places.commands.fetch_diff_with(&self.task.diff_options().without_patch().set_aside()).await?;
+            places.commands.set_aside(&self.task.diff_options(), None).await?;
             self.shared.recorder.mark(Mark::Prepared { task: self.task.id.clone() });
         }
         let agent = self.shared.runner.agent_of(&self.task).filter(|_| self.task.install && self.is_isolated(places));

@@ -24,8 +24,8 @@ pub(crate) fn base_of(state: &State, source: &Source) -> (ObjectId, Tree) {
 }
 
 pub(crate) fn fetch(state: &mut State, id: &WorkspaceId, options: &DiffOptions) -> Result<Diff> {
-    if options.set_aside {
-        set_aside(state, id, options.set_aside_since.as_ref())?;
+    if options.is_set_aside() {
+        set_aside(state, id, options.get_set_aside_since())?;
     }
     let machine = state.machine(id)?;
     let mut tree = without_by_products(machine);

@@ -227,7 +227,7 @@ async fn a_diff_lists_the_changes_and_can_be_started_from() {
 async fn by_products_stay_out_until_they_change_again() {
     let (_, workspace) = scripted(Reply::new().write("lock", "1").remove("old")).await;
     workspace.exec(&agent()).await.unwrap();
-    workspace.fetch_diff_with(&DiffOptions::default().set_aside()).await.unwrap();
+    workspace.set_aside(&DiffOptions::default(), None).await.unwrap();
     assert!(workspace.fetch_diff().await.unwrap().is_empty());
     workspace.files().write("lock", "2").await.unwrap();
     assert_eq!(workspace.fetch_diff().await.unwrap().files.len(), 1);

@@ -112,8 +112,7 @@ impl Attempt {
     /// In a workspace that is kept, only what is done to it from now on is more work.
     pub(crate) async fn set_aside_what_is_no_work(&self, workspace: &AnyWorkspace, record: &WorkspaceRecord) {
         let saved = record.last_save.as_ref().map_or(&record.base, |last| &last.returned);
-        let options = self.task.diff_options().without_patch().set_aside_since(saved.clone());
-        if let Err(error) = workspace.fetch_diff_with(&options).await {
+        if let Err(error) = workspace.set_aside(&self.task.diff_options(), Some(saved)).await {
             self.notice(format!("what `verify` wrote in the kept workspace will count as work: {error:#}"));
         }
     }

@@ -275,7 +275,7 @@ impl Attempt {
         let restore = run_script(workspace, include_str!("sh/restore_set_up.sh"), &recipe);
         let found = self.cancel.unless(restore).await?;
         if found == "files" {
-            workspace.fetch_diff_with(&self.task.diff_options().without_patch().set_aside()).await?;
+            workspace.set_aside(&self.task.diff_options(), None).await?;
         }
         Ok(!found.is_empty())
     }

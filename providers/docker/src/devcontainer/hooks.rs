@@ -74,7 +74,7 @@ impl SetUp {
         }
         // A hook that installs a tool often adds it to the profile.
         let workspace = self.probe.apply(workspace, &self.fixed, spec).await?;
-        workspace.fetch_diff_with(&DiffOptions::default().without_patch().set_aside()).await?;
+        workspace.set_aside(&DiffOptions::default(), None).await?;
         Ok(workspace)
     }
 }
