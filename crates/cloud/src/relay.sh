@@ -2,6 +2,7 @@
 #   $1  a folder for FIFOs. The client writes to N.read how many bytes of stream N it has read.
 #   $2  how many bytes may be unread. One more round of `dd`, at most 1 MiB, can follow them.
 #   $3  a count that no stream reaches
+# Inputs: arguments
 sf_flow=$1 sf_window=$2
 mkdir -p "$1" && mkfifo "$1/1" "$1/2" "$1/1.read" "$1/2.read" || exit
 

@@ -33,7 +33,6 @@ impl Repo {
     }
 
     /// Like [`create_branch`](Self::create_branch), but tells `note` each name before it is tried.
-    #[doc(hidden)]
     pub async fn create_branch_noting(
         &self,
         wanted: &str,
@@ -116,7 +115,6 @@ impl Repo {
     }
 
     /// Undoes the [`pin`](Self::pin) of each of `names`, and of each name that starts with one and a slash.
-    #[doc(hidden)]
     pub async fn unpin_all(&self, names: &[String]) -> Result<()> {
         names.iter().try_for_each(|name| check_name(name))?;
         let list = self.git("for-each-ref").arg("--format=delete %(refname)");

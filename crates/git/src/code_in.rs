@@ -127,7 +127,6 @@ impl CodeIn {
 
     /// Like [`pack`](Self::pack), for a worktree under `worktrees` (relative to the repository's
     /// root). If the source has a repository, its objects stay out and `.worktreeinclude` applies.
-    #[doc(hidden)]
     pub async fn pack_for_worktree(&self, spec: &Spec, worktrees: &Path) -> Result<Code> {
         spec.get_cancel().unless(self.pack_for(spec, Some(worktrees))).await
     }
@@ -195,14 +194,12 @@ impl Code {
     /// The repository whose objects the workspace is to share, if it was
     /// [packed for a worktree](CodeIn::pack_for_worktree). [`add_worktree`](Self::add_worktree) must then come
     /// before [`install`](Self::install).
-    #[doc(hidden)]
     pub fn shared_repo(&self) -> Option<&Repo> {
         self.packing.linked.then_some(&self.base.repo)
     }
 
     /// Registers an empty worktree with the [shared repository](Self::shared_repo), if there is one, and gives
     /// it a git directory of its own. Its path must be canonical.
-    #[doc(hidden)]
     pub async fn add_worktree(&self, layout: &Layout) -> Result<()> {
         let Some(repo) = self.shared_repo() else { return Ok(()) };
         repo.register_worktree(layout.work(), &self.parcel.borrowed).await?;
@@ -213,7 +210,6 @@ impl Code {
     }
 
     /// The text of a file for `GIT_CONFIG_GLOBAL` in a worktree, which keeps `git config --global` inside it.
-    #[doc(hidden)]
     pub fn global_config(&self) -> Vec<u8> {
         private_dir::global_config(&self.config)
     }
@@ -230,19 +226,16 @@ impl Code {
     }
 
     /// For a worktree whose files are sure to be the same each time, a text that stands for them.
-    #[doc(hidden)]
     pub fn reuse_key(&self) -> Option<&str> {
         (self.packing.linked && self.parcel.is_plain).then_some(&self.key)
     }
 
     /// The first half of [`install`](Self::install), for a worktree.
-    #[doc(hidden)]
     pub async fn check_out(&self, launcher: &Launcher) -> Result<()> {
         self.unpack(launcher).await.map(drop)
     }
 
     /// The second half.
-    #[doc(hidden)]
     pub async fn add_included_files(&self, launcher: &Launcher) -> Result<()> {
         match &self.included {
             Some(included) if self.packing.linked => included.copy(launcher.layout()).await,
@@ -255,7 +248,7 @@ impl Code {
     async fn unpack(&self, launcher: &Launcher) -> Result<bool> {
         self.spec.report(Progress::Step("checking the code out".into()));
         let script = git_script(include_str!("sh/ignored.sh"))
-            .then(include_str!("sh/code_in.sh"))
+            .step(include_str!("sh/code_in.sh"))
             .flag("sf_linked", self.packing.linked)
             .flag("sf_lfs_pointers", !self.packing.lfs);
         let remarks = launcher.set_up(&script.input(self.parcel.archive.clone()).repeatable()).await?;

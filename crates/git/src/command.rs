@@ -48,9 +48,12 @@ pub(crate) fn git_script(code: &'static str) -> Script {
 }
 
 /// Starts a script that can also turn a work tree into a commit with this `message`.
-pub(crate) fn capture_script(message: &str, code: &'static str) -> Script {
-    let script = git_script(include_str!("sh/capture.sh")).then(code).var("sf_message", message.replace('\0', ""));
-    script.var("sf_name", FALLBACK_IDENTITY.0).var("sf_email", FALLBACK_IDENTITY.1)
+pub(crate) fn capture_script(message: &str) -> Script {
+    git_script(include_str!("sh/capture.sh"))
+        .var("sf_message", message.replace('\0', ""))
+        .var("sf_name", FALLBACK_IDENTITY.0)
+        .var("sf_email", FALLBACK_IDENTITY.1)
+        .var("sf_tab", "\t")
 }
 
 #[must_use]

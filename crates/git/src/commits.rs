@@ -29,7 +29,6 @@ impl Repo {
     }
 
     /// The values of the trailer `key` in one commit.
-    #[doc(hidden)]
     pub async fn own_trailers(&self, key: &str, commit: &ObjectId) -> Result<Vec<String>> {
         self.list_trailers(key, ["--max-count", "1", commit.as_str()]).await
     }
@@ -42,7 +41,6 @@ impl Repo {
     }
 
     /// The tree of a commit.
-    #[doc(hidden)]
     pub async fn tree(&self, commit: &ObjectId) -> Result<ObjectId> {
         self.git("rev-parse").arg(format!("{commit}^{{tree}}")).object().await
     }

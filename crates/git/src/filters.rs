@@ -67,7 +67,6 @@ impl Filters {
 
 /// What [`Repo::apply_filters`] made of a diff.
 #[derive(Debug)]
-#[doc(hidden)]
 #[non_exhaustive]
 pub struct Filtered {
     /// The diff's commit, or one on top of it.
@@ -81,7 +80,6 @@ pub struct Filtered {
 impl Repo {
     /// Puts the changed files of an imported diff through the filters that its workspace lacked. `plain` has
     /// the files that it [left behind](sandfan_core::LeftBehindReason::Encrypted) for want of one.
-    #[doc(hidden)]
     pub async fn apply_filters(&self, diff: &Diff, plain: &[(PathBuf, Payload)]) -> Result<Filtered> {
         let config = Config::read(self).await?;
         let (mut entries, mut encrypted) = (Vec::new(), Vec::new());

@@ -44,7 +44,6 @@ fn list_matching(repo: &Repo, rules: &[OsString], skip: &Path) -> Git {
 
 impl Repo {
     /// The untracked files that these patterns or `.worktreeinclude` match, from the root. It blocks.
-    #[doc(hidden)]
     pub fn included_files(&self, patterns: &[String]) -> Result<Vec<PathBuf>> {
         let rules = rules(self, patterns, true);
         if rules.is_empty() || self.work_tree().is_none() {
@@ -128,7 +127,10 @@ impl Included {
             ("files.tar", Content::Open(files.await.context(|| "cannot copy an included file")?)),
         ];
         let parcel = archive(entries.map(|(name, content)| (name.to_owned(), content)).into()).await?;
-        launcher.set_up(&Script::new(include_str!("sh/include.sh")).input(parcel).repeatable()).await.map(drop)
+        launcher
+            .set_up(&Script::default().step(include_str!("sh/include.sh")).input(parcel).repeatable())
+            .await
+            .map(drop)
     }
 
     /// Keeps the mode, but not the owner: root would restore it.
@@ -195,8 +197,9 @@ pub async fn without_included_files<T: Send + 'static>(
     launcher: &Launcher,
     save: impl Future<Output = Result<T>> + Send + 'static,
 ) -> Result<T> {
-    let script = |step| Script::new(include_str!("sh/park.sh")).then(step).repeatable();
-    let (launcher, park, restore) = (launcher.clone(), script("sf_park"), script("sf_restore"));
+    let park = Script::default().step(include_str!("sh/park.sh")).repeatable();
+    let restore = park.clone().flag("sf_back", true);
+    let launcher = launcher.clone();
     // A call that was dropped goes on, and must not put the files back while the next one saves.
     static TURNS: LazyLock<IdLocks> = LazyLock::new(IdLocks::default);
     let turn = TURNS.lock(launcher.id()).await;

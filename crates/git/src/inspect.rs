@@ -17,7 +17,6 @@ const PATHS_AT_ONCE: usize = 100;
 
 /// Files of the user's that a checkout would have to replace.
 #[derive(Debug, Default)]
-#[doc(hidden)]
 #[non_exhaustive]
 pub struct InTheWay {
     /// Git replaces these without asking.
@@ -47,7 +46,6 @@ fn search_objects(mut objects: File, finder: &AhoCorasick) -> io::Result<BTreeSe
 
 impl Repo {
     /// A temporary file with the content of all that `tip` has and `since` lacks, each object after a line about it.
-    #[doc(hidden)]
     pub async fn new_objects(&self, since: &ObjectId, tip: &ObjectId) -> Result<File> {
         let list = self.git("rev-list --objects --missing=allow-promisor");
         let list = Payload::from_file(list.args([tip.as_str(), "--not", since.as_str(), "--"]).spooled().await?)?;
@@ -56,7 +54,6 @@ impl Repo {
 
     /// Looks for `texts` in all that `tip` has and `since` lacks. Returns the index of each that is there, with
     /// its file. A text that the files of `since` have too does not count.
-    #[doc(hidden)]
     pub async fn search_history(
         &self,
         since: &ObjectId,
@@ -88,7 +85,6 @@ impl Repo {
 
     /// The files in which `tip` undoes commits of the user's that `base` lacks, although it has those commits
     /// in its history. `git reset --soft` to a newer branch does that. `refs` are the user's branches.
-    #[doc(hidden)]
     pub async fn undone_files(&self, base: &ObjectId, tip: &ObjectId, refs: &[GitRef]) -> Result<Vec<PathBuf>> {
         let theirs = refs.iter().map(|one| &one.commit).chain([base]).map(|commit| format!("^{commit}\n"));
         let question: String = theirs.chain([format!("{tip}\n")]).collect();
@@ -109,7 +105,6 @@ impl Repo {
     }
 
     /// The files of the checkout that git does not track, and that going from `from` to `to` would replace.
-    #[doc(hidden)]
     pub async fn in_the_way(&self, from: &ObjectId, to: &ObjectId) -> Result<InTheWay> {
         let Some(root) = self.work_tree() else { return Ok(InTheWay::default()) };
         let obstacle = |path: &Path| {

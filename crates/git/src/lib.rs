@@ -29,13 +29,10 @@ mod work_out;
 mod worktrees;
 
 pub use code_in::{Code, CodeIn, History};
-#[doc(hidden)]
 pub use filters::Filtered;
 pub use include::without_included_files;
-#[doc(hidden)]
 pub use inspect::InTheWay;
 pub use merge::MergedTree;
-#[doc(hidden)]
 pub use relocate::relocate;
 pub use repo::Repo;
 pub use sandfan_process::quote;

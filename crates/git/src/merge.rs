@@ -59,7 +59,6 @@ impl Repo {
     }
 
     /// The files of `commit` that hold a marker from the [merge](Self::merge_trees) of `ours` and `theirs`.
-    #[doc(hidden)]
     pub async fn marked_files(&self, commit: &ObjectId, ours: &ObjectId, theirs: &ObjectId) -> Result<Vec<PathBuf>> {
         let marks = [format!("<<<<<<< {ours}"), format!(">>>>>>> {theirs}")];
         let grep = self.git("grep -l -z -F --no-textconv").args(marks.iter().flat_map(|mark| ["-e", mark]));

@@ -55,7 +55,6 @@ impl Repo {
 
     /// One commit that leads to `first` and to all of `others`, so that a single ref keeps them from being
     /// pruned. It is one of them where that is enough.
-    #[doc(hidden)]
     pub async fn commit_above(&self, first: &ObjectId, others: &[&ObjectId]) -> Result<ObjectId> {
         let all: BTreeSet<_> = others.iter().copied().chain([first]).collect();
         if all.len() == 1 {

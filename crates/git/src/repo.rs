@@ -100,7 +100,6 @@ impl Repo {
     }
 
     /// A digest of those files of `commit` that `globs` match, or of all if there are no globs.
-    #[doc(hidden)]
     pub async fn digest_files(&self, commit: &ObjectId, globs: &[String]) -> Result<String> {
         let empty = self.git("hash-object -t tree --stdin").object().await?;
         let list = self.git("diff-tree -r -z --no-renames").args([empty.as_str(), commit.as_str(), "--"]);
@@ -112,7 +111,6 @@ impl Repo {
     }
 
     /// Whether any of `words` is in the files of `commit` at `paths`. Those that lead to no file are skipped.
-    #[doc(hidden)]
     pub async fn mentions(&self, commit: &ObjectId, paths: &[&str], words: &[&str]) -> Result<bool> {
         let paths = paths.iter().map(|path| path.trim_start_matches("./"));
         let paths = Vec::from_iter(paths.filter(|path| path.split('/').all(|part| !["", ".", ".."].contains(&part))));
@@ -139,7 +137,6 @@ impl Repo {
     }
 
     /// A warning of the changes that [`commit_checkout`](Self::commit_checkout) leaves out, if there are any.
-    #[doc(hidden)]
     pub async fn uncaptured_changes(&self) -> Result<Option<String>> {
         if self.work_tree().is_none_or(|root| !root.join(".gitmodules").exists()) {
             return Ok(None);
@@ -158,7 +155,8 @@ impl Repo {
     pub(crate) async fn capture(&self, message: &str) -> Result<ObjectId> {
         let bare = || Error::invalid(format!("{} is a bare repository: it has no checkout", self.git_dir.display()));
         let scratch = tempfile::tempdir().context(|| "cannot make a temporary folder (see TMPDIR)")?;
-        let script = capture_script(message, include_str!("sh/snapshot.sh"))
+        let script = capture_script(message)
+            .step(include_str!("sh/snapshot.sh"))
             .var("sf_git_dir", &self.git_dir)
             .var("sf_work", self.work_tree().ok_or_else(bare)?)
             .var("sf_tmp", std::path::absolute(scratch.path()).context(|| "cannot find the current folder")?);

@@ -29,9 +29,10 @@ pub async fn set_aside(launcher: &Launcher) -> Result<()> {
 async fn capture(launcher: &Launcher, options: &DiffOptions, set_aside: bool) -> Result<Diff> {
     options.validate().map_err(launcher.blame("fetch_diff"))?;
     let max_size = options.max_file_size.map(|bytes| bytes.min(i64::MAX as u64 / 2).to_string());
-    let script = capture_script(&options.message, include_str!("sh/history.sh"))
+    let script = capture_script(&options.message)
+        .then(include_str!("sh/history.sh"))
         .then(include_str!("sh/ignored.sh"))
-        .then(include_str!("sh/work_out.sh"))
+        .step(include_str!("sh/work_out.sh"))
         .var("sf_max_size", max_size.unwrap_or_default())
         .var("sf_max_transfer", options.max_transfer.min(i64::MAX as u64).to_string())
         .list("sf_artifacts", options.artifacts.iter().map(|glob| format!(":(glob){glob}")))

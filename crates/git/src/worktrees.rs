@@ -69,7 +69,6 @@ impl Repo {
 
     /// Makes the repository whose [`common_dir`](Self::common_dir) is given forget the worktree at
     /// `work`. It is not an error if either is gone. The files stay.
-    #[doc(hidden)]
     pub async fn forget_worktree(common_dir: &Path, work: &Path) -> Result<()> {
         if !common_dir.join(LOCK).exists() {
             return Ok(());

@@ -10,6 +10,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::call::{Call, new_token, wrap};
 use crate::files::anchored;
+use crate::launcher::CHECK_EXISTS;
 use crate::running::Running;
 use crate::shell::when_there_is_room;
 use crate::transport::Input;
@@ -92,8 +93,7 @@ impl Launcher {
         first: &'static str,
         linger: &'static str,
     ) -> Script {
-        let main =
-            Script::new(first).then(include_str!("sh/workspace.sh")).then(r#"sf_enter; echo "started $$"; sf_exec"#);
+        let main = Script::new(first).then(CHECK_EXISTS).then(r#"sf_enter; echo "started $$"; sf_exec"#);
         wrap(token, tty, &self.describe(command, linger), &main)
     }
 

@@ -1,6 +1,7 @@
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
-use sandfan_core::{Error, ErrorKind, Files, Payload, Result, async_trait};
+use sandfan_core::{Command, Error, ErrorKind, Files, Payload, Result, async_trait};
 
 use crate::frames::garbled;
 use crate::shell::drain;
@@ -11,12 +12,19 @@ pub(crate) fn anchored(path: &Path) -> PathBuf {
     Path::new(".").join(path)
 }
 
-fn script_for(code: &'static str, path: &Path) -> Result<Script> {
+/// The command that unpacks a tar `archive` in a workspace, and then removes it. Its one entry, `item`,
+/// goes to `path`, or inside it as `name` if that is a folder. A failure leaves the old files.
+pub fn unpack_command(archive: &Path, path: &Path, name: &OsStr) -> Command {
+    let script = Script::new(include_str!("sh/replace.sh")).var("sf_path", anchored(path));
+    script.var("sf_archive", archive).var("sf_name", name).then(include_str!("sh/unpack.sh")).command()
+}
+
+fn script_for(path: &Path) -> Result<Script> {
     let bytes = path.as_os_str().as_encoded_bytes();
     if bytes.is_empty() || bytes.contains(&0) || bytes.len() > 4096 {
         return Err(Error::invalid("a path must have 1 to 4096 bytes, none of them zero"));
     }
-    Ok(Script::new(code).var("sf_path", anchored(path)).repeatable())
+    Ok(Script::default().var("sf_path", anchored(path)).repeatable())
 }
 
 #[async_trait]
@@ -31,7 +39,7 @@ impl Files for Launcher {
 
     async fn download(&self, path: &Path, limit: u64) -> Result<Payload> {
         let download = async {
-            let script = script_for(include_str!("sh/download.sh"), path)?;
+            let script = script_for(path)?.step(include_str!("sh/download.sh"));
             let script = self.inside(&script.var("sf_limit", limit.min(i64::MAX as u64).to_string()));
             let attempt = || async {
                 let mut call = self.shell.start(&script).await?;
@@ -48,7 +56,8 @@ impl Files for Launcher {
     }
 
     async fn upload(&self, path: &Path, content: &Payload) -> Result<()> {
-        let upload = async { self.run(&script_for(include_str!("sh/upload.sh"), path)?.input(content.clone())).await };
-        upload.await.map(drop).map_err(self.blame("upload"))
+        let script = script_for(path).map_err(self.blame("upload"))?.input(content.clone());
+        let script = script.then(include_str!("sh/replace.sh")).step(include_str!("sh/upload.sh"));
+        self.run(&script).await.map(drop).map_err(self.blame("upload"))
     }
 }

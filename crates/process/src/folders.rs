@@ -117,7 +117,7 @@ impl Folders {
 
     async fn clear(&self, id: &WorkspaceId) -> Result<()> {
         let script = self.script(id, r#"[ -e "$folder/sandfan-workspace" ] || exit 0"#).await?;
-        let script = script.join(&self.launcher(id).await?.killer(true)).then(include_str!("sh/remove_folder.sh"));
+        let script = script.join(&self.launcher(id).await?.killer(true)).step(include_str!("sh/remove_folder.sh"));
         self.shell.run(&script).await.map(drop)
     }
 }

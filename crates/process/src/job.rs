@@ -10,6 +10,7 @@ use sandfan_core::{Command, Job, JobControl, JobEnd, JobEvents, JobId, Jobs, Off
 use crate::call::new_token;
 use crate::command::command_marker;
 use crate::frames::parse_status;
+use crate::launcher::CHECK_EXISTS;
 use crate::shell::{converse, drain};
 use crate::{Launcher, Reader, Script};
 
@@ -92,7 +93,7 @@ impl SpooledJob {
         if let Some(code) = self.launcher.shell.transport.quirks().beside_jobs {
             script = script.flag("sf_has_companion", true).then("sf_companion() {").then(code).then("}");
         }
-        script.then(include_str!("sh/workspace.sh")).then(include_str!("sh/job_start.sh"))
+        script.then(CHECK_EXISTS).then(include_str!("sh/job_start.sh"))
     }
 }
 

@@ -14,6 +14,9 @@ use crate::{Script, Shell};
 const KILL_EVERY: Duration = Duration::from_millis(50);
 const STOP_WITHIN: Duration = Duration::from_secs(3);
 
+pub(crate) const CHECK_EXISTS: &str =
+    r#"[ -d "$sf_state/run" ] || sf_fail workspace_lost "the workspace no longer exists""#;
+
 /// Where a workspace is on its machine. Both paths are absolute, and neither holds the other.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Layout {
@@ -117,16 +120,14 @@ impl Launcher {
     /// does. A repeat first ends every process there, since an earlier try may still be at work, and
     /// keeps one that has not begun from doing so.
     pub async fn set_up(&self, script: &Script) -> Result<Bytes> {
-        let make = r#"(umask 077; mkdir -p "$sf_state/run/scratch") && mkdir -p "$sf_work" ||
-            sf_fail other "cannot make the workspace's folders""#;
-        let (token, tries) = (crate::call::new_token(), AtomicU32::new(0));
+        let fifos = self.place.layout.run().join(format!("set-up.{}", crate::call::new_token()));
+        let tries = AtomicU32::new(0);
         let attempt = || async {
             let number = tries.fetch_add(1, Ordering::Relaxed);
-            let mut steps = self.located().var("sf_set_up", &token).var("sf_try", number.to_string());
-            steps = steps.then(make).then(include_str!("sh/set_up_begin.sh"));
+            let mut steps = self.located().var("sf_tries", &fifos).var("sf_try", number.to_string());
+            steps = steps.then(include_str!("sh/set_up_begin.sh"));
             if number > 0 {
-                let take_over = self.stopper(&self.place.marker).then(include_str!("sh/set_up_take_over.sh"));
-                steps = steps.then("(").join(&take_over).then(") </dev/null || exit");
+                steps = steps.join(&self.stopper(&self.place.marker)).step(include_str!("sh/set_up_take_over.sh"));
             }
             drain(self.shell.start(&steps.join(&self.inside(script))).await?, MAX_ANSWER).await?.bytes().await
         };
@@ -173,7 +174,7 @@ impl Launcher {
 
     /// The script that kills every process of the workspace, and that first closes it if `for_good`.
     pub(crate) fn killer(&self, for_good: bool) -> Script {
-        self.stopper(&self.place.marker).then(include_str!("sh/kill_all.sh")).flag("sf_for_good", for_good).repeatable()
+        self.stopper(&self.place.marker).step(include_str!("sh/kill_all.sh")).flag("sf_for_good", for_good).repeatable()
     }
 
     /// Says in an error that it came from this provider, during `operation`.
@@ -189,17 +190,15 @@ impl Launcher {
 
     pub(crate) fn inside(&self, script: &Script) -> Script {
         let mark = format!("export {}=1", self.place.marker);
-        self.located().then(include_str!("sh/workspace.sh")).raw(mark.as_bytes()).join(script)
+        self.located().then(CHECK_EXISTS).raw(mark.as_bytes()).join(script)
     }
 
     /// Defines `sf_stop` for the tree that carries `marker`.
     pub(crate) fn stopper(&self, marker: &str) -> Script {
-        let script = self.located().var("sf_marker", marker).then(include_str!("sh/stop.sh"));
         // The marker of a workspace stands for many wrappers.
-        match self.shell.transport.quirks().detached && marker != self.place.marker {
-            true => script.then(include_str!("sh/stop_below.sh")),
-            false => script,
-        }
+        let adopts = self.shell.transport.quirks().detached && marker != self.place.marker;
+        let script = self.located().var("sf_marker", marker).flag("sf_adopts", adopts);
+        script.then("sf_stop() {").step(include_str!("sh/stop.sh")).then("}")
     }
 }
 

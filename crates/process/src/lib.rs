@@ -29,16 +29,15 @@ mod spawn;
 mod transport;
 mod tunnels;
 
-#[doc(hidden)]
 pub use blocking::blocking;
 pub use breaker::Breaker;
+pub use files::unpack_command;
 pub use folders::Folders;
 pub use gpus::{GpuLoan, GpuSlots};
 pub use image::{DEFAULT_IMAGE, check_image};
 pub use launcher::{Launcher, Layout};
 pub use local::{Local, REPOSITORY_VARIABLES};
 pub use locks::IdLocks;
-#[doc(hidden)]
 pub use once::Once;
 pub use script::{Script, quote};
 pub use shell::Shell;

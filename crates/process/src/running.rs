@@ -125,7 +125,7 @@ impl Running {
             let result = supervise(&tree, call, &sender, timeout).await.map_err(tree.launcher.blame("exec"));
             end.send_replace(Some(result.clone()));
             match result {
-                Ok(_) if sleeps => drop(tree.run(tree.script(r#"sf_victims=$sf_wrapper; sf_send KILL"#)).await),
+                Ok(_) if sleeps => drop(tree.run(tree.script(r#"kill -KILL "$sf_wrapper""#)).await),
                 Ok(_) => {}
                 Err(error) => drop(sender.send(Err(error)).await),
             }

@@ -1,7 +1,8 @@
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::fmt;
+use std::os::unix::ffi::OsStringExt;
 
-use sandfan_core::Payload;
+use sandfan_core::{Command, Payload};
 
 /// Quotes `word` for a POSIX shell. Any bytes but zero stay as they are.
 pub fn quote(word: impl AsRef<[u8]>) -> Vec<u8> {
@@ -37,13 +38,18 @@ impl Script {
         Self::default().then(code)
     }
 
-    /// Appends more code.
+    /// Appends code that shares its variables and functions with the rest of the script.
     pub fn then(mut self, code: &'static str) -> Self {
         for line in code.lines().map(str::trim_start).filter(|line| !line.is_empty() && !line.starts_with('#')) {
             self.code.extend_from_slice(line.as_bytes());
             self.code.push(b'\n');
         }
         self
+    }
+
+    /// Appends code that runs in a subshell, so that nothing which it sets outlasts it. If it fails, the script does.
+    pub fn step(self, code: &'static str) -> Self {
+        self.then("(").then(code).then(") || exit")
     }
 
     /// Sets a variable before any code runs. It is not exported.
@@ -58,10 +64,9 @@ impl Script {
     }
 
     /// Sets the variable to a list of quoted words, for `eval "set -- $name"`.
-    pub fn list(mut self, name: &'static str, words: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
+    pub fn list(self, name: &'static str, words: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
         let words: Vec<_> = words.into_iter().map(|word| quote(word.as_ref().as_encoded_bytes())).collect();
-        self.variables.extend([name.as_bytes(), b"=", &quote(words.join(&b' ')), b"\n"].concat());
-        self
+        self.var(name, OsString::from_vec(words.join(&b' ')))
     }
 
     /// Gives the script `$sf_size` bytes on stdin. No end of input follows them.
@@ -96,6 +101,12 @@ impl Script {
 
     pub(crate) fn text(&self) -> Vec<u8> {
         [self.variables.as_slice(), format!("sf_size={}\n", self.input.len()).as_bytes(), &self.code].concat()
+    }
+
+    /// The script as a command for any workspace. It has no `sf_fail` and no input, and its values
+    /// show on the command line.
+    pub(crate) fn command(&self) -> Command {
+        Command::shell(OsString::from_vec(self.text()))
     }
 
     /// The script as the one line that [`BOOT`](crate::BOOT) reads.

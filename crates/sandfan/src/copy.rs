@@ -18,7 +18,6 @@ const MAX_BYTES: u64 = 64 * 1024 * 1024 * 1024;
 
 /// The start of the name under which a copy waits until it is whole.
 const STAGING: &str = ".sandfan-copy-";
-const UNPACK: &str = include_str!("sh/unpack.sh");
 
 /// Packs `$1` into `$0` if it is a folder, and prints `folder`; or else its `ls -l` line.
 /// Without the variable, Apple's `tar` adds an entry `._NAME` for each file's extended attributes.
@@ -82,7 +81,7 @@ pub async fn to_workspace(workspace: &AnyWorkspace, from: &Path, to: &Path) -> R
     let (archive, left_out) = async { packed.await? }.await.context(|| format!("cannot read {}", from.display()))?;
     let staged = workspace.files().scratch().join(random_token(8));
     workspace.files().upload(&staged, &Payload::from_file(archive)?).await?;
-    let unpack = Command::shell(UNPACK).arg(staged).arg(Path::new(".").join(to)).arg(name_of(from));
+    let unpack = sandfan_process::unpack_command(&staged, to, name_of(from));
     run(workspace, unpack).await.map(|_| left_out)
 }
 

@@ -4,6 +4,7 @@
 #   $0  the volume     $1  the workspace's folder     $2  the folder for `heard`, which clients make
 #   $3  the seconds between two looks     $4  when to pack although a job runs, in seconds since 1970
 #   the rest: where the user's volumes are mounted
+# Inputs: arguments
 shelf=$0 folder=$1 signs=$2 pause=$3 last_moment=$4
 shift 4
 run=$folder/state/run

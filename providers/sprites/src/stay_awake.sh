@@ -1,5 +1,6 @@
 # Runs beside a job. A sprite sleeps after 30 s with no client, unless a task holds it awake. The
 # task expires by itself, in case this is killed.
+# Inputs: sf_token
 sf_task() {
   curl -fsS -m 10 --retry 2 -o /dev/null --unix-socket /.sprite/api.sock -X "$@" "http://sprite/v1/tasks/sandfan-$sf_token" </dev/null
 }

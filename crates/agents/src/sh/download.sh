@@ -1,4 +1,5 @@
 # Downloads, with whatever the image has.
+# Inputs: PIP_INDEX_URL
 
 # Prints what is at the URL $1.
 get() {
@@ -14,7 +15,7 @@ get() {
 }
 
 # Saves version $2 of the Python package $1 as $1.whl, from a wheel whose name matches $3. It needs no pip.
-get_wheel() {
+get_wheel() (
   index=${PIP_INDEX_URL:-https://pypi.org/simple}
   page=${index%/}/$1/
   get "$page" >"$1.index" || fail "the package index cannot be reached (see PIP_INDEX_URL, \`network\` and \`allow\`)"
@@ -29,4 +30,4 @@ get_wheel() {
   esac
   get "${url%%#*}" >"$1.whl" || fail "the download failed"
   [ "$(sha256sum <"$1.whl")" = "${link##*=}  -" ] || fail "the download does not match its checksum"
-}
+)

@@ -1,4 +1,5 @@
 # Installs version $1 of Grok Build with xAI's own script.
+# Inputs: arguments
 
 command -v bash >/dev/null || fail "that takes bash"
 command -v curl >/dev/null || command -v wget >/dev/null || fail "that takes curl or wget"

@@ -1,4 +1,5 @@
 # Installs the npm package $1, if Node's version matches the pattern $2. $3 says that in words.
+# Inputs: arguments
 
 found=$(node --version 2>/dev/null) || found=none
 echo "$found" | grep -qE "$2" || fail "that takes $3, and this image has $found"

@@ -1,5 +1,7 @@
 # Turns a work tree into a commit through a private index in $sf_tmp, so that the real index, its
 # lock and HEAD are left alone. Lists without -z are quoted by git, which also unquotes them.
+# Inputs: GIT_DIR sf_state sf_tmp sf_tab sf_base sf_included sf_keep_flags sf_max_size sf_artifacts sf_message sf_name
+# Inputs: sf_email
 
 sf_copy_index() {
   export GIT_INDEX_FILE="$1"
@@ -8,10 +10,10 @@ sf_copy_index() {
 }
 
 # Reads a list on stdin, and calls update-index only if it is not empty.
-sf_update() {
+sf_update() (
   sf_list=$(cat)
   [ -z "$sf_list" ] || printf '%s\n' "$sf_list" | sf_git update-index "$@"
-}
+)
 
 # Edits hide behind assume-unchanged and skip-worktree. In a sparse checkout git manages the second.
 sf_clear_flags() {
@@ -83,7 +85,7 @@ sf_empty_blob() {
 }
 
 # sf_regular [TEST VALUE]: prints those of $sf_tmp/candidates that are regular files, and pass that test of `find`.
-sf_regular() {
+sf_regular() (
   [ -s "$sf_tmp/candidates" ] || return 0
   # shellcheck disable=SC2016
   xargs -0 -n 500 sh -c '
@@ -91,7 +93,7 @@ sf_regular() {
     for path; do set -- "$@" "./$path"; shift; done
     find "$@" -prune -type f "$0" "$value" -exec sh -c '\''for path; do printf "%s\0" "${path#./}"; done'\'' sh {} +
     :' "${1:--type}" "${2:-f}" <"$sf_tmp/candidates" 2>/dev/null
-}
+)
 
 # sf_add_placeholders LIST: gives each path an entry in the index, without reading its file.
 sf_add_placeholders() {
@@ -147,18 +149,28 @@ sf_stage_once() {
   sf_add
 }
 
-# Fills the private index. Files that come and go under a running agent can fail one try.
-sf_stage() {
-  sf_tab=$(printf '\t')
+# Fills $sf_tmp/index, and prints the commit that HEAD was at, if any.
+# Files that come and go under a running agent can fail one try.
+sf_stage() (
   sf_detect_sparse
   for _ in 1 2 3 4 5 6 7 8; do
     sf_stage_once 2>"$sf_tmp/complaint" || continue
     # Git only warns of a folder that it cannot read.
-    [ -s "$sf_tmp/complaint" ] && grep -q '^warning: could not open directory .*: Permission denied$' "$sf_tmp/complaint" || return 0
+    [ -s "$sf_tmp/complaint" ] && grep -q '^warning: could not open directory .*: Permission denied$' "$sf_tmp/complaint" &&
+      continue
+    echo "$sf_head"
+    exit
   done
   cat "$sf_tmp/complaint" >&2
   sf_fail other "cannot read the work tree"
-}
+)
+
+# sf_keep KIND NAME: lists the file $sf_tmp/rescue as left behind, unless it is empty.
+sf_keep() (
+  [ -s "$sf_tmp/rescue" ] || return 0
+  sf_hash=$(printf %s "$1$2" | sf_git hash-object --stdin) &&
+    mv "$sf_tmp/rescue" "$sf_state/run/$sf_hash.patch" && printf '%s%s %s\0' "$1" "$sf_hash" "$2" >>"$sf_tmp/rescued"
+)
 
 # sf_commit TREE [-p PARENT]...: needs no identity, hook or signing key.
 sf_commit() {

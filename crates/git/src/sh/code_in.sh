@@ -1,5 +1,6 @@
 # Unpacks a parcel into the work tree. The parcel has a folder for the repository, 0, and one for
 # each submodule. Prints `no-lfs` if LFS content had to stay out, and `extras` if an image's files stay in.
+# Inputs: GIT_DIR sf_work sf_state sf_size sf_linked sf_lfs_pointers
 
 for sf_tool in git tar; do
   command -v "$sf_tool" >/dev/null ||

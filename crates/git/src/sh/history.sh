@@ -1,4 +1,5 @@
 # What a task has done with git's history: how HEAD stands to the base, and what it has left elsewhere.
+# Inputs: GIT_DIR sf_state sf_tmp sf_tab sf_base sf_head sf_result sf_tree sf_files_deleted
 
 sf_is_ancestor() {
   [ "$1" = "$2" ] || sf_git merge-base --is-ancestor "$1" "$2"
@@ -6,7 +7,7 @@ sf_is_ancestor() {
 
 # For a HEAD that lacks the base, prints `switched` if a checkout left it, or else `rewritten`. The reflog
 # is read back to the last commit that had the base.
-sf_how_base_was_left() {
+sf_how_base_was_left() (
   sf_git log -g --no-show-signature --format='%H %gs' HEAD -- 2>/dev/null | {
     sf_how=rewritten
     while read -r sf_then sf_step; do
@@ -18,18 +19,18 @@ sf_how_base_was_left() {
     done
     echo rewritten
   }
-}
+)
 
 # Git takes the oldest commit that travelled for a root, so amending it gives a commit with no parent.
 # Prints that oldest commit, if HEAD comes from such an amend.
-sf_amended_boundary() {
+sf_amended_boundary() (
   [ -s "$GIT_DIR/shallow" ] && [ -s "$GIT_DIR/logs/HEAD" ] || return 0
   grep "${sf_tab}commit (amend)" "$GIT_DIR/logs/HEAD" | while read -r sf_old _; do
     grep -qx "$sf_old" "$GIT_DIR/shallow" && sf_git cat-file commit "$sf_old" | grep -q '^parent ' || continue
     sf_git merge-base "$sf_base" "$sf_head" >/dev/null || echo "$sf_old"
     break
   done
-}
+)
 
 # Prints what git is in the middle of, or `none`.
 sf_unfinished() {
@@ -93,8 +94,8 @@ sf_rescue_commit() {
   sf_keep C "$sf_label"
 }
 
-sf_rescue_off_head() {
+sf_rescue_off_head() (
   sf_given=$sf_state/refs
   [ -e "$sf_given" ] || sf_given=/dev/null
   sf_list_off_head | sort -u | while read -r sf_name sf_id; do sf_rescue_commit "$sf_name" "$sf_id" </dev/null || exit; done
-}
+)

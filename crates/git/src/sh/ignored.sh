@@ -1,5 +1,6 @@
 # Tells the ignored files that a task has written from those that set-up left. $sf_state/ignored lists
 # the second kind, and its time is when set-up ended.
+# Inputs: GIT_INDEX_FILE sf_state sf_tmp
 
 # Prints the files that the index lacks, but for caches and installed packages.
 sf_list_unindexed() {

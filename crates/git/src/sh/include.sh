@@ -1,4 +1,5 @@
 # Unpacks ignored files that the user asked for, and notes them so that no diff takes them in.
+# Inputs: sf_work sf_state sf_size
 sf_parcel=$sf_state/run/parcel
 mkdir -p "$sf_parcel" && cd "$sf_parcel" && head -c "$sf_size" | tar -xmf - || sf_fail other "cannot unpack included files"
 [ -e end ] || sf_fail transport "included files were cut short on their way"

@@ -1,4 +1,5 @@
 # Stands in for the clean and smudge filters of Git LFS where that program is missing.
+# Inputs: arguments SANDFAN_LFS_POINTERS
 set -e
 store=$(git rev-parse --git-common-dir)/lfs
 mkdir -p "$store/tmp"

@@ -1,7 +1,10 @@
 # Prints a commit that holds a checkout or a plain folder on the host, as it is now.
+# Inputs: sf_git_dir sf_work sf_tmp
+# Outputs: sf_keep_flags sf_included
 sf_use "$sf_git_dir" "$sf_work" || exit
 sf_keep_flags=1 sf_included=/dev/null
-sf_stage
+sf_head=$(sf_stage) || exit
+export GIT_INDEX_FILE="$sf_tmp/index"
 sf_tree=$(sf_git write-tree) || exit
 if [ -n "$sf_head" ] && [ "$sf_tree" = "$(sf_git rev-parse "$sf_head^{tree}")" ]; then
   echo "$sf_head"

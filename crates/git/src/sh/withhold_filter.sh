@@ -1,5 +1,6 @@
 # Stands in for a filter that encrypts, where its key is missing. New plain text stays in the git
 # directory, and a commit gets only a line that names it. Content that is stored already passes.
+# Inputs: arguments
 set -e
 store=$(git rev-parse --git-common-dir)/sandfan-withheld
 mkdir -p "$store"

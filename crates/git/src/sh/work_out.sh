@@ -1,4 +1,6 @@
 # Captures the work, and prints what `wc -c` says of some files, an empty line, then those files.
+# Inputs: GIT_DIR sf_token sf_work sf_state sf_tab sf_max_transfer sf_want_patch sf_set_aside sf_aside_since sf_keep_ignored
+# Outputs: sf_tmp sf_included sf_base sf_head sf_result sf_tree sf_files_deleted sf_max_size sf_artifacts
 
 sf_tmp=$sf_state/run/diff.$sf_token
 sf_included=$sf_state/included
@@ -14,13 +16,6 @@ fi
 read -r sf_base <"$sf_state/base" && sf_use "$sf_state/git" "$sf_work" ||
   sf_fail other "the workspace's git directory is gone, so its changes cannot be read"
 [ -z "$sf_files_deleted" ] || sf_git checkout-index -a -f -q || exit
-
-# sf_keep KIND NAME: lists the file $sf_tmp/rescue as left behind, unless it is empty.
-sf_keep() {
-  [ -s "$sf_tmp/rescue" ] || return 0
-  sf_hash=$(printf %s "$1$2" | sf_git hash-object --stdin) &&
-    mv "$sf_tmp/rescue" "$sf_state/run/$sf_hash.patch" && printf '%s%s %s\0' "$1" "$sf_hash" "$2" >>"$sf_tmp/rescued"
-}
 
 # sf_rescue PATH COMMIT [KIND]: saves what changed in a submodule or a nested worktree since that commit, as a patch.
 sf_rescue() (
@@ -113,7 +108,8 @@ sf_find_encrypted() {
 
 for sf_file in files patch pack touched included encrypted ignored pointers worktrees; do : >"$sf_tmp/$sf_file"; done
 sf_find_worktrees || exit
-sf_stage
+sf_head=$(sf_stage) || exit
+export GIT_INDEX_FILE="$sf_tmp/index"
 [ -z "$sf_set_aside" ] || sf_note_ignored || exit
 sf_settle_submodules && sf_rescue_worktrees && sf_find_encrypted && sf_drop_by_products && sf_drop_links_to_ignored || exit
 sf_tree=$(sf_git write-tree) || exit

@@ -14,7 +14,6 @@ use crate::call::Call;
 use crate::frames::{Deframer, garbled};
 use crate::shell::{backoff, drain, may_pass};
 
-const HANGUP: &str = include_str!("../sh/hangup.sh");
 /// How often to look again for output that an ended job's spooler has yet to write. The pauses
 /// grow, and add up to about a minute.
 const MAX_LOOKS: u32 = 110;
@@ -41,7 +40,7 @@ fn interrupted() -> Error {
 }
 
 pub(super) async fn wait(job: &SpooledJob) -> Result<JobEnd> {
-    let script = job.script(HANGUP).then("echo; sf_until_hangup sf_await_end && cat status");
+    let script = job.script("echo; sf_await_end && cat status");
     let mut patience = Patience::new();
     loop {
         let attempt = async {
@@ -126,7 +125,7 @@ impl Follower {
     }
 
     async fn connect(&mut self) -> Result<Reading> {
-        let script = self.job.script(HANGUP).then(include_str!("../sh/job_follow.sh"));
+        let script = self.job.script("").step(include_str!("../sh/job_follow.sh"));
         let script = script
             .var("sf_out", self.offsets[0].to_string())
             .var("sf_err", self.offsets[1].to_string())

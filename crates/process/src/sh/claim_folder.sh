@@ -1,3 +1,5 @@
+# Marks a folder as one of our workspaces. Prints `ready` if it is a finished one already.
+# Inputs: folder agent name
 [ ! -e "$folder/ready" ] || { printf ready; exit; }
 umask 077
 mkdir -p "$folder" || sf_fail other "cannot make the workspace's folder"

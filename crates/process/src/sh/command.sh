@@ -1,4 +1,6 @@
 # What commands and jobs share. The caller defines sf_set_env and sf_exec.
+# Inputs: sf_token sf_work sf_state sf_proc sf_cwd sf_program sf_oom_files sf_code sf_cause
+# Outputs: GIT_CEILING_DIRECTORIES sf_program sf_cause
 
 # Enters the command's folder and environment, and checks that it has a program to run.
 sf_enter() {
@@ -11,12 +13,12 @@ sf_enter() {
     */*) [ -f "$sf_program" ] && [ -x "$sf_program" ] && return ;;
     *)
       # `command -v` would also find builtins.
-      sf_rest=$PATH:
-      while [ -n "$sf_rest" ]; do
-        sf_dir=${sf_rest%%:*}
-        sf_rest=${sf_rest#*:}
-        [ -f "${sf_dir:=.}/$sf_program" ] && [ -x "$sf_dir/$sf_program" ] || continue
-        case $sf_program in -*) sf_program=$sf_dir/$sf_program ;; esac
+      sf_command_path=$PATH:
+      while [ -n "$sf_command_path" ]; do
+        sf_command_folder=${sf_command_path%%:*}
+        sf_command_path=${sf_command_path#*:}
+        [ -f "${sf_command_folder:=.}/$sf_program" ] && [ -x "$sf_command_folder/$sf_program" ] || continue
+        case $sf_program in -*) sf_program=$sf_command_folder/$sf_program ;; esac
         return
       done
       ;;
@@ -25,30 +27,36 @@ sf_enter() {
 }
 
 sf_count_ooms() {
-  sf_ooms=0
-  for sf_file in $sf_oom_files; do
-    [ -r "$sf_file" ] || continue
-    while read -r sf_key sf_value; do
-      [ "$sf_key" != oom_kill ] || sf_ooms=$sf_value
-    done <"$sf_file"
+  sf_command_ooms=0
+  for sf_command_file in $sf_oom_files; do
+    [ -r "$sf_command_file" ] || continue
+    while read -r sf_command_key sf_command_value; do
+      [ "$sf_command_key" != oom_kill ] || sf_command_ooms=$sf_command_value
+    done <"$sf_command_file"
   done
 }
 
 # The log names our sessions for sf_stop, and says which commands have ended. Without /proc it also
 # says when each shell started, which tells it from a later process with the same pid.
 sf_before() {
-  sf_since=
-  [ -r "$sf_proc/self/stat" ] || sf_since=$(LC_ALL=C TZ=UTC0 ps -o lstart= -p "$$")
-  echo "+ $$ $sf_token $sf_since" >>"$sf_state/run/commands"
+  sf_command_since=
+  [ -r "$sf_proc/self/stat" ] || sf_command_since=$(LC_ALL=C TZ=UTC0 ps -o lstart= -p "$$")
+  echo "+ $$ $sf_token $sf_command_since" >>"$sf_state/run/commands"
   sf_count_ooms
-  sf_ooms_before=$sf_ooms
+  sf_command_ooms_before=$sf_command_ooms
 }
 
 sf_after() {
   echo "- $$ $sf_token" >>"$sf_state/run/commands"
   [ "$sf_code $sf_cause" = "137 exited" ] || return 0
   sf_count_ooms
-  [ "$sf_ooms" = "$sf_ooms_before" ] || sf_cause=oom
+  [ "$sf_command_ooms" = "$sf_command_ooms_before" ] || sf_cause=oom
+}
+
+sf_has_children() {
+  sf_command_children=
+  read -r sf_command_children <"$sf_proc/$$/task/$$/children"
+  [ -n "$sf_command_children" ]
 }
 
 # Where this shell is a subreaper, orphans are its children, and can be found for as long as it lives.
@@ -56,7 +64,7 @@ sf_after() {
 sf_keep_orphans() {
   exec </dev/null
   cd /
-  while sf_children=; read -r sf_children <"$sf_proc/$$/task/$$/children"; [ -n "$sf_children" ]; do
+  while sf_has_children; do
     sleep 5 &
     echo "$!" >"$sf_state/run/sleeper.$$"
     wait "$!"

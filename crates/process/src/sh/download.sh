@@ -1,3 +1,5 @@
+# Prints a file's length on one line, and then the file.
+# Inputs: sf_work sf_state sf_path sf_limit
 case $sf_path in
   "$sf_state"/*) ;;
   *) cd "$sf_work" 2>/dev/null || sf_fail workspace_lost "the work tree no longer exists" ;;

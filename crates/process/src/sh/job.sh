@@ -1,4 +1,6 @@
-# What the scripts that act on a started job share.
+# Enters the folder of a job that has been started, and reads its state.
+# Inputs: sf_job sf_proc
+# Outputs: sf_status sf_wrapper sf_job_token sf_helpers
 cd "$sf_job" 2>/dev/null || sf_fail not_found "there is no job named ${sf_job##*/}"
 # `read` takes a byte at a time, so a job that ends meanwhile gives a mix of both states.
 read -r sf_status <status
@@ -15,11 +17,22 @@ sf_poll_end() {
   done
 }
 
-# Opening for writing first keeps a late reader from hanging in open.
-sf_await_end() {
-  if [ ! -r "$sf_proc/self/stat" ]; then
-    { exec >/dev/null 2>&1; sf_poll_end; } &
-  fi
-  exec 3<>alive 4<alive 3>&-
-  read -r _ <&4 || :
-}
+# Waits for the job's end. Fails if the client goes away first.
+sf_await_end() (
+  {
+    if [ ! -r "$sf_proc/self/stat" ]; then
+      { exec >/dev/null 2>&1; sf_poll_end; } &
+    fi
+    # Opening for writing first keeps a late reader from hanging in open.
+    exec 3<>alive 4<alive 3>&-
+    read -r _ <&4 || :
+  } &
+  sf_waiter=$!
+  exec 5<&0
+  { read -r _; kill -KILL "$sf_waiter"; } <&5 >/dev/null 2>&1 &
+  sf_watcher=$!
+  wait "$sf_waiter" 2>/dev/null
+  sf_code=$?
+  kill -KILL "$sf_watcher" 2>/dev/null
+  exit "$sf_code"
+)

@@ -1,4 +1,5 @@
 # Prints a line that says what follows, then each spool from its offset.
+# Inputs: sf_out sf_err sf_over sf_status sf_job_token sf_helpers
 
 # BusyBox `tail -c +N` reads all that it skips; `dd` seeks.
 sf_rest() {
@@ -30,7 +31,7 @@ tail -c "+$((sf_out + 1))" -f out 2>/dev/null &
 sf_tails=$!
 tail -c "+$((sf_err + 1))" -f err >&2 2>/dev/null &
 sf_tails="$sf_tails $!"
-sf_until_hangup sf_await_end
+sf_await_end
 sf_code=$?
 # shellcheck disable=SC2086
 { kill -KILL $sf_tails; wait; } 2>/dev/null

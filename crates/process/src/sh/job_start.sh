@@ -4,6 +4,9 @@
 #   out, err  the output, then the end mark
 #   alive     a FIFO that only the wrapper holds open: its end of file is the job's end
 #   in.N      message N for stdin; a folder in its place is the end of input
+# It is the main program of a shell of its own.
+# Inputs: sf_token sf_job sf_spool_blocks sf_piped sf_last_line sf_timeout sf_has_companion
+# Outputs: sf_code sf_cause sf_wrapper sf_helpers
 
 sf_started() {
   printf '\377%s\377%s0 exited;' "$sf_token" "$sf_token"
@@ -148,6 +151,7 @@ if [ -n "$sf_timer" ]; then
 fi
 printf '%-31s\n' "$sf_end" 1<>status
 # A reader that has fewer bytes than these has lost some. `command` keeps a failed fork from ending this shell.
+sf_out_length='' sf_err_length=''
 command eval 'sf_out_length=$(wc -c <out) sf_err_length=$(wc -c <err)'
 printf '\377%s%s,%s;' "$sf_token" "$sf_end" "$sf_out_length" >&5
 printf '\377%s%s,%s;' "$sf_token" "$sf_end" "$sf_err_length" >&6

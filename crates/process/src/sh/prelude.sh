@@ -1,4 +1,5 @@
 # What every script can use. Names start with `sf_`, to stay clear of a command's own variables.
+# Inputs: sf_token sf_size
 
 # sf_fail KIND MESSAGE: ends the script with an error of that kind. The token tells this line
 # from a file's name that a tool has complained of.

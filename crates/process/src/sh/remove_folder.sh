@@ -1,3 +1,5 @@
+# Removes a workspace's folder.
+# Inputs: folder
 rm -f "$folder/ready"
 # The marker goes last, so that a removal that is cut short can be listed and repeated.
 for entry in "$folder"/* "$folder"/.[!.]* "$folder"/..?*; do

@@ -1,6 +1,8 @@
 # Starts one shell after another on this channel, and marks the end of each with its exit code.
 # Each gets pipes of its own, and the mark waits until no process holds them, so what a background
 # child prints later is never taken for another shell's output.
+# It is the main program of a shell of its own.
+# Inputs: sf_token sf_boot
 
 sf_turn() {
   (

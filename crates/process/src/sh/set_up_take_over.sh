@@ -1,6 +1,8 @@
 # Bars the earlier tries of a set-up, and returns once all that they started has ended.
 # A try's own shell carries no marker, so it is not killed. It ends when its tools are.
+# Inputs: sf_tries sf_try
 
+exec </dev/null
 sf_earlier=0
 while [ "$sf_earlier" -lt "$sf_try" ]; do
   : >"$sf_tries.$sf_earlier.barred"
@@ -19,6 +21,6 @@ done
 sf_waiter=$!
 sf_stop KILL 0
 while kill -0 "$sf_waiter" 2>/dev/null; do
-  sf_tick
+  sleep 0.1 2>/dev/null || sleep 1
   sf_stop KILL 0
 done

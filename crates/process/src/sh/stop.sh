@@ -1,8 +1,11 @@
-# Finds and ends a process tree: whatever carries $sf_marker, descends from a process that does, or
+# This file is the body of `sf_stop SIGNAL [TENTHS [timeout]]`. It sends the signal to a process tree. Given
+# a grace period, it waits that long and kills the rest. With `timeout`, it first tells the wrapper why.
+# The tree is whatever carries $sf_marker, descends from a process that does, or
 # is in a session or group that one leads or led.
 #   sf_wrapper  a pid that is not signalled, so that it can report the status
 #   sf_helpers  pids that are not signalled, with their descendants
 #   sf_leaders  pids of wrappers that may have ended, and left orphans in their session
+# Inputs: sf_work sf_state sf_proc sf_marker sf_adopts sf_wrapper sf_helpers sf_leaders
 
 # macOS hides the environment of its own programs, our shell among them. So this prints the pids of
 # the shells that the log names. A shell counts only if it started when the log says.
@@ -37,8 +40,31 @@ sf_marked() {
   fi
 }
 
-# May set sf_stats to the only files that sf_table needs.
-sf_narrow() { false; }
+# Sets sf_stats to the only files that sf_table needs. A wrapper that adopts orphans keeps its tree below
+# it, so a crowded machine need not be read whole.
+# Fails if a known process is alive elsewhere, or the wrapper was not there to adopt any.
+sf_narrow() {
+  [ -n "$sf_adopts" ] || return 1
+  sf_below=' ' sf_stats=''
+  if [ -r "$sf_proc/$sf_wrapper/task/$sf_wrapper/children" ]; then
+    case $sf_known in *" $sf_wrapper "*) set -- "$sf_wrapper" ;; *) return 1 ;; esac
+    sf_was_there=1
+  fi
+  [ -n "$sf_was_there" ] && [ "$sf_orphaned" = ' ' ] || return 1
+  while [ $# != 0 ]; do
+    sf_below="$sf_below$1 " sf_stats="$sf_stats $1/stat"
+    for sf_file in "$sf_proc/$1"/task/*/children; do
+      sf_children=''
+      read -r sf_children <"$sf_file"
+      # shellcheck disable=SC2086
+      set -- "$@" $sf_children
+    done 2>/dev/null
+    shift
+  done
+  for sf_pid in $sf_known; do
+    case $sf_below in *" $sf_pid "*) ;; *) [ ! -e "$sf_proc/$sf_pid" ] && ! kill -0 "-$sf_pid" 2>/dev/null || return 1 ;; esac
+  done
+}
 
 # Prints pid:parent:group:session for each process but zombies.
 sf_table() {
@@ -125,23 +151,20 @@ sf_tick() {
   if sleep 0.1 2>/dev/null; then sf_ticks=$((sf_ticks - 1)); else sleep 1; sf_ticks=$((sf_ticks - 10)); fi
 }
 
-# sf_signal_tree SIGNAL [TENTHS [timeout]]: sends the signal. With a grace period, waits that long and
-# kills the rest. With `timeout`, first tells the wrapper why.
-sf_signal_tree() {
-  sf_known='' sf_orphaned=' '
-  for sf_pid in $sf_leaders; do
-    if kill -0 "-$sf_pid" && ! kill -0 "$sf_pid"; then sf_orphaned="$sf_orphaned$sf_pid "; fi 2>/dev/null
-  done
-  sf_scan
-  case $sf_known in
-    *" ${sf_wrapper:-none} "*)
-      [ -z "$3" ] || kill -ALRM "$sf_wrapper"
-      # A command that stopped its whole group stopped these too.
-      [ -z "$2" ] || kill -CONT "-$sf_wrapper" "$sf_wrapper" 2>/dev/null
-      ;;
-  esac
-  sf_send "$1"
-  [ -n "$2" ] && [ -n "$sf_victims" ] || return 0
+sf_known='' sf_orphaned=' ' sf_was_there=''
+for sf_pid in $sf_leaders; do
+  if kill -0 "-$sf_pid" && ! kill -0 "$sf_pid"; then sf_orphaned="$sf_orphaned$sf_pid "; fi 2>/dev/null
+done
+sf_scan
+case $sf_known in
+  *" ${sf_wrapper:-none} "*)
+    [ -z "$3" ] || kill -ALRM "$sf_wrapper"
+    # A command that stopped its whole group stopped these too.
+    [ -z "$2" ] || kill -CONT "-$sf_wrapper" "$sf_wrapper" 2>/dev/null
+    ;;
+esac
+sf_send "$1"
+if [ -n "$2" ] && [ -n "$sf_victims" ]; then
   sf_send CONT
   sf_ticks=$2
   while sf_scan; [ -n "$sf_victims" ] && [ "$sf_ticks" -gt 0 ]; do sf_tick; done
@@ -153,10 +176,6 @@ sf_signal_tree() {
     [ "$sf_passes" -lt 4 ] || sf_tick
     sf_scan
   done
-}
-
-# Takes the same arguments. It then wakes the wrapper, which ends if it has no orphan left.
-sf_stop() {
-  sf_signal_tree "$@"
-  [ -z "$sf_sleeper" ] || kill -KILL "$sf_sleeper" 2>/dev/null || :
-}
+fi
+# This wakes the wrapper, which ends if it has no orphan left.
+[ -z "$sf_sleeper" ] || kill -KILL "$sf_sleeper" 2>/dev/null || :

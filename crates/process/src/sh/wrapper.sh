@@ -1,5 +1,7 @@
 # Runs sf_main between two marks. The first sets its output apart from what login scripts print.
 # The second carries the status, and ends the output although a background child may hold the pipe.
+# Inputs: sf_token sf_one_stream
+# Outputs: sf_code sf_cause
 sf_emit() {
   printf '\377%s%s' "$sf_token" "$1"
   [ -n "$sf_one_stream" ] || printf '\377%s%s' "$sf_token" "$1" >&9
