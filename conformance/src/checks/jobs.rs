@@ -2,11 +2,13 @@ use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt};
 use sandfan_core::{
-    AnyWorkspace, Chunk, Command, ErrorKind, ExitStatus, Job, JobEnd, JobEvent, JobId, Offsets, Provider, Workspace,
-    random_token,
+    AnyWorkspace, Chunk, Command, DiffOptions, ErrorKind, ExitStatus, Job, JobEnd, JobEvent, JobId, Offsets, Provider,
+    Workspace, random_token,
 };
 
-use super::helpers::{FOREVER, kind, living, pattern, read_until, scratch_word, sh};
+use sandfan_process::reports;
+
+use super::helpers::{FOREVER, kind, living, paths, pattern, read_until, scratch_word, sh};
 use super::stop::stubborn_tree;
 use super::{Outcome, Stop};
 use crate::context::Cx;
@@ -28,6 +30,8 @@ checks![
     reopening_stdout_loses_nothing,
     a_job_can_be_interrupted_and_has_no_stray_descriptor,
     a_job_that_dies_without_a_status_is_lost_and_not_rerun,
+    each_report_arrives_once_and_in_order: 1,
+    a_save_stops_its_own_job_first_and_no_other: 1,
 ];
 
 fn new_id() -> Outcome<JobId> {
@@ -35,7 +39,12 @@ fn new_id() -> Outcome<JobId> {
 }
 
 async fn start(workspace: &AnyWorkspace, command: &Command) -> Outcome<Job> {
-    Ok(workspace.jobs().start(&new_id()?, command).await?)
+    Ok(run(workspace, &new_id()?, command).await?)
+}
+
+/// Starts a job on a connection that also follows it, and drops that connection.
+async fn run(workspace: &AnyWorkspace, id: &JobId, command: &Command) -> sandfan_core::Result<Job> {
+    Ok(workspace.jobs().run(id, command, Offsets::default(), 0).await?.0)
 }
 
 struct Followed {
@@ -120,7 +129,7 @@ async fn starting_one_id_many_times_runs_it_once(cx: Cx) -> Outcome {
     let (workspace, id) = (cx.shared().await?, new_id()?);
     let tally = scratch_word(&workspace);
     let command = Command::shell(format!("echo ran >>{tally}"));
-    let jobs = futures::future::try_join_all((0..6).map(|_| workspace.jobs().start(&id, &command))).await?;
+    let jobs = futures::future::try_join_all((0..6).map(|_| run(&workspace, &id, &command))).await?;
     futures::future::try_join_all(jobs.iter().map(Job::wait)).await?;
     workspace.jobs().start(&id, &command).await?.wait().await?;
     ensure_eq!(sh(&workspace, format!("cat {tally}")).await?, "ran");
@@ -129,7 +138,7 @@ async fn starting_one_id_many_times_runs_it_once(cx: Cx) -> Outcome {
 
 async fn a_refused_job_leaves_its_id_free(cx: Cx) -> Outcome {
     let (workspace, id) = (cx.shared().await?, new_id()?);
-    let refusal = kind(workspace.jobs().start(&id, &Command::new("sandfan-no-such-program")).await);
+    let refusal = kind(run(&workspace, &id, &Command::new("sandfan-no-such-program")).await);
     ensure_eq!(refusal, Some(ErrorKind::ProgramNotFound));
     ensure_eq!(kind(workspace.jobs().attach(&id).wait().await), Some(ErrorKind::NotFound));
     let job = workspace.jobs().start(&id, &Command::new("cat")).await?;
@@ -239,5 +248,50 @@ async fn a_job_that_dies_without_a_status_is_lost_and_not_rerun(cx: Cx) -> Outco
         ("so far\n".into(), followed.end)
     );
     ensure_eq!(sh(&workspace, format!("cat {tally}")).await?, "ran");
+    Ok(())
+}
+
+async fn each_report_arrives_once_and_in_order(cx: Cx) -> Outcome {
+    let (workspace, id) = (cx.fresh().await?, new_id()?);
+    let path = reports::install(&workspace).await?;
+    ensure_eq!(path.to_string_lossy(), sh(&workspace, r#"echo "$PATH""#).await?);
+    let script = |line| reports::with_tools(workspace.files(), &path, Command::shell(line));
+    workspace.exec(&script("sandfan-report done --summary 0; sandfan-report done --summary 1")).await?;
+    let command =
+        script("echo ready; read -r _; sandfan-report done --summary 2; read -r _; sandfan-report done --summary 3");
+    let (job, mut events) = workspace.jobs().run(&id, &command.piped_stdin(), Offsets::default(), 1).await?;
+    let mut heard = Vec::new();
+    while let Some(event) = events.try_next().await? {
+        match event {
+            JobEvent::Report(report) => heard.push(report),
+            JobEvent::Output(_) => job.send(0, "\n").await?,
+            _ => continue,
+        }
+        // A provider that streams reports at all must bring the next one while the job waits.
+        if heard.len() != 1 {
+            job.send(1, "\n").await?;
+        }
+    }
+    let seen = 1 + heard.len() as u64;
+    match workspace.stop_and_fetch(&id, Duration::ZERO, seen, &DiffOptions::default()).await? {
+        (_, Some(rest)) => heard.extend(rest),
+        (_, None) => heard.extend(reports::read(&workspace, seen).await?),
+    }
+    ensure_eq!(heard, ["done 31", "done 32", "done 33"]);
+    Ok(())
+}
+
+async fn a_save_stops_its_own_job_first_and_no_other(cx: Cx) -> Outcome {
+    let (workspace, id) = (cx.fresh().await?, new_id()?);
+    let server = start(&workspace, &Command::shell(format!("sleep {FOREVER} & echo $!"))).await?;
+    let server = follow_all(&server).await?.text();
+    let leftover = format!("(trap 'echo >last-words; exit' TERM; sleep {FOREVER} & echo ready; wait) & read -r _");
+    let job = run(&workspace, &id, &Command::shell(leftover).piped_stdin()).await?;
+    follow_until(&job, "ready").await?;
+    job.close_stdin(0).await?;
+    job.wait().await?;
+    let (diff, _) = workspace.stop_and_fetch(&id, Duration::from_secs(60), 0, &DiffOptions::default()).await?;
+    ensure_eq!(paths(&diff), ["last-words"]);
+    ensure_eq!(living(&workspace, &server).await?, server.trim());
     Ok(())
 }

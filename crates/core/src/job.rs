@@ -1,3 +1,4 @@
+use std::ffi::OsStr;
 use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
@@ -28,6 +29,19 @@ pub trait Jobs: Send + Sync {
     /// The job enforces its own timeout. It is refused as [`stream`](crate::Workspace::stream) would
     /// refuse it, and the id then stays free.
     async fn start(&self, id: &JobId, command: &Command) -> Result<Job>;
+
+    /// [Starts](Self::start) the job and [follows](Job::follow_with_reports) it, on one connection where
+    /// the provider can.
+    async fn run(&self, id: &JobId, command: &Command, from: Offsets, reports_seen: u64) -> Result<(Job, JobEvents)> {
+        let job = self.start(id, command).await?;
+        let events = job.follow_with_reports(from, reports_seen);
+        Ok((job, events))
+    }
+
+    /// The `PATH` that commands get, if this handle created the workspace and installed `sandfan-report` with it.
+    fn known_path(&self) -> Option<&OsStr> {
+        None
+    }
 
     /// Returns the job `id`, with no I/O. If it was never started, the job's methods fail with
     /// [`NotFound`](crate::ErrorKind::NotFound).
@@ -65,6 +79,8 @@ pub enum JobEvent {
     Output(Chunk),
     /// Output past [`Job::SPOOL_LIMIT`], or that the disk had no room for, was dropped.
     Truncated,
+    /// The text of the workspace's next report. Only [`Job::follow_with_reports`] gives these.
+    Report(String),
     /// The last event.
     End(JobEnd),
 }
@@ -77,6 +93,11 @@ pub type JobEvents = BoxStream<'static, Result<JobEvent>>;
 pub trait JobControl: Send + Sync + 'static {
     /// See [`Job::follow`].
     fn follow(&self, from: Offsets) -> JobEvents;
+
+    /// See [`Job::follow_with_reports`]. The default gives no report, so they are read after the job.
+    fn follow_with_reports(&self, from: Offsets, _reports_seen: u64) -> JobEvents {
+        self.follow(from)
+    }
 
     /// See [`Job::wait`].
     async fn wait(&self) -> Result<JobEnd>;
@@ -107,6 +128,13 @@ impl Job {
     /// of readers may follow a job, also after it has ended. None of them slows it down.
     pub fn follow(&self, from: Offsets) -> JobEvents {
         self.0.follow(from)
+    }
+
+    /// Like [`follow`](Self::follow), and also streams what any command in the workspace passes to
+    /// `sandfan-report`: each report after the first `reports_seen`, once and in order. The job's end does
+    /// not wait for the last ones, which [`stop_and_fetch`](crate::Workspace::stop_and_fetch) returns.
+    pub fn follow_with_reports(&self, from: Offsets, reports_seen: u64) -> JobEvents {
+        self.0.follow_with_reports(from, reports_seen)
     }
 
     /// Waits for the end, without polling.

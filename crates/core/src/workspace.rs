@@ -1,11 +1,11 @@
 use std::fmt;
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
 
 use crate::{
-    AnyProvider, Checkpoints, Command, Diff, DiffOptions, Files, Jobs, ObjectId, Output, Pause, Ports, Process,
+    AnyProvider, Checkpoints, Command, Diff, DiffOptions, Files, JobId, Jobs, ObjectId, Output, Pause, Ports, Process,
     Provider, Pty, Result, Snapshot, Spec, WorkspaceId,
 };
 
@@ -55,6 +55,22 @@ pub trait Workspace: Send + Sync + 'static {
 
     /// [`fetch_diff`](Self::fetch_diff), with options.
     async fn fetch_diff_with(&self, options: &DiffOptions) -> Result<Diff>;
+
+    /// [Stops](crate::Job::stop) what is left of one job, and then [fetches the diff](Self::fetch_diff_with), also if
+    /// the stop has failed. Other jobs' processes live on.
+    ///
+    /// A provider that does this in one command also returns the [reports](crate::Job::follow_with_reports) after
+    /// the first `reports_seen`. The default returns `None`, and leaves them for the caller to read.
+    async fn stop_and_fetch(
+        &self,
+        job: &JobId,
+        grace: Duration,
+        _reports_seen: u64,
+        options: &DiffOptions,
+    ) -> Result<(Diff, Option<Vec<String>>)> {
+        self.jobs().attach(job).stop(grace).await.ok();
+        Ok((self.fetch_diff_with(options).await?, None))
+    }
 
     /// Marks the changes so far as by-products, as of installing dependencies. Later diffs leave out each
     /// such file until it changes again. With `since`, the commit of an earlier diff of this workspace, only
@@ -151,6 +167,16 @@ impl Workspace for AnyWorkspace {
 
     async fn set_aside(&self, options: &DiffOptions, since: Option<&ObjectId>) -> Result<()> {
         self.0.set_aside(options, since).await
+    }
+
+    async fn stop_and_fetch(
+        &self,
+        job: &JobId,
+        grace: Duration,
+        reports_seen: u64,
+        options: &DiffOptions,
+    ) -> Result<(Diff, Option<Vec<String>>)> {
+        self.0.stop_and_fetch(job, grace, reports_seen, options).await
     }
 
     async fn destroy(&self) -> Result<()> {

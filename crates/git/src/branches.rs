@@ -6,10 +6,10 @@ use crate::Repo;
 use crate::command::parse_object;
 
 fn check_name(name: &str) -> Result<()> {
-    match name.split('/').all(Labels::is_valid) {
-        true => Ok(()),
-        false => Err(Error::invalid(format!("{name:?} is not a safe name for a ref: {}", Labels::RULE))),
+    if !name.split('/').all(Labels::is_valid) {
+        return Err(Error::invalid(format!("{name:?} is not a safe name for a ref: {}", Labels::RULE)));
     }
+    Ok(())
 }
 
 /// Whether git could not keep both branches, on a file system that may ignore case.
@@ -68,12 +68,9 @@ impl Repo {
     /// Puts a branch at `to`, or fails if it is not at `from`. With `None` it must be new.
     pub async fn set_branch(&self, name: &str, from: Option<&ObjectId>, to: &ObjectId) -> Result<()> {
         let update = self.git("-c core.fsync=reference update-ref --no-deref -m sandfan");
-        update
-            .arg(format!("refs/heads/{name}"))
-            .args([to.as_str(), from.map_or("", ObjectId::as_str)])
-            .run()
-            .await
-            .map(drop)
+        let update =
+            update.args([format!("refs/heads/{name}").as_str(), to.as_str(), from.map_or("", ObjectId::as_str)]);
+        update.run().await.map(drop)
     }
 
     /// Deletes a branch. Returns false, and leaves it, if it is not at `tip` or is checked out.

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use sandfan_core::{Context, ObjectId, Progress, Result, Source, Spec, digest};
-use sandfan_process::{Launcher, Layout, blocking};
+use sandfan_process::{Launcher, Layout, Script, blocking};
 use serde::de::{self, Deserialize, Deserializer};
 use tokio::sync::OnceCell;
 
@@ -17,6 +17,11 @@ use crate::{Repo, private_dir};
 
 /// How many packed bases are kept for reuse. Each is a temporary file.
 const CACHED: usize = 8;
+
+/// A repeat of the installation starts over, so the workspace must not seem ready meanwhile.
+const UNMARK: &str = r#"[ ! -e "$sf_mark" ] || rm -f "$sf_mark" || exit"#;
+/// Files that came with an image must be set aside first.
+const MARK: &str = r#"[ -z "$sf_mark" ] || [ -e "$sf_state/run/has-extras" ] || echo "$sf_id" >"$sf_mark""#;
 
 /// How much history a workspace gets. In a config file: a number, or `"all"`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,9 +72,10 @@ impl<'de> Deserialize<'de> for History {
             }
 
             fn visit_str<E: de::Error>(self, text: &str) -> Result<History, E> {
-                (text == "all")
-                    .then_some(History::All)
-                    .ok_or_else(|| E::invalid_value(de::Unexpected::Str(text), &self))
+                match text {
+                    "all" => Ok(History::All),
+                    _ => Err(E::invalid_value(de::Unexpected::Str(text), &self)),
+                }
             }
         }
 
@@ -134,8 +140,11 @@ impl CodeIn {
     async fn pack_for(&self, spec: &Spec, worktrees: Option<&Path>) -> Result<Code> {
         let base = Base::of(spec.get_source()).await?;
         let Base { repo, commit, temporary } = &base;
-        if let Source::Dirty(_) = spec.get_source() {
-            repo.uncaptured_changes().await?.into_iter().for_each(|warning| spec.report(Progress::Warning(warning)));
+        let warn = |warning| spec.report(Progress::Warning(warning));
+        if let Source::Dirty(_) = spec.get_source()
+            && let Some(warning) = repo.uncaptured_changes().await?
+        {
+            warn(warning);
         }
         let linked = worktrees.is_some() && temporary.is_none();
         let config = Config::read(repo).await?;
@@ -154,12 +163,13 @@ impl CodeIn {
             Parcel::pack(repo, commit, &refs, packing).await.map(Arc::new)
         };
         let parcel = self.slot(digest(format!("{key} {refs:?}"), 16)).get_or_try_init(pack).await?.clone();
-        parcel.warnings.iter().for_each(|warning| spec.report(Progress::Warning(warning.clone())));
 
         let rules = include::rules(repo, &self.include, worktrees.is_some());
         let skip = repo.root().join(worktrees.unwrap_or(Path::new(".worktrees")));
         let included = Included::select(&base, &rules, &skip).await?;
-        included.iter().flat_map(Included::warnings).for_each(|warning| spec.report(Progress::Warning(warning)));
+        for warning in parcel.warnings.iter().cloned().chain(included.iter().flat_map(Included::warnings)) {
+            warn(warning);
+        }
         Ok(Code { base, key, parcel, included, packing, config, spec: spec.clone() })
     }
 
@@ -214,13 +224,21 @@ impl Code {
         private_dir::global_config(&self.config)
     }
 
-    /// Makes the workspace's folders and checks the code out there. A tree that is in use already
-    /// is moved to this source, and keeps its ignored files. Files that came with an image stay, as by-products.
+    /// Makes the workspace's folders, checks the code out there, and installs `sandfan-report`. A tree that is in use
+    /// already is moved to this source, and keeps its ignored files. Files that came with an image stay, as by-products.
     pub async fn install(&self, launcher: &Launcher) -> Result<()> {
-        let has_extras = self.unpack(launcher).await?;
+        self.install_and_mark(launcher, Path::new("")).await
+    }
+
+    /// Like [`install`](Self::install), and at the very end writes the workspace's id to the file `mark`.
+    /// All of it takes one command, unless an image has put files in the work tree.
+    pub async fn install_and_mark(&self, launcher: &Launcher, mark: &Path) -> Result<()> {
+        let mark = Script::new(MARK).var("sf_mark", mark).var("sf_id", launcher.id().as_str()).repeatable();
+        let has_extras = self.unpack(launcher, &mark).await?;
         self.add_included_files(launcher).await?;
         if has_extras {
             crate::set_aside(launcher).await?;
+            launcher.run(&Script::new(r#"rm -f "$sf_state/run/has-extras""#).join(&mark)).await?;
         }
         Ok(())
     }
@@ -232,26 +250,32 @@ impl Code {
 
     /// The first half of [`install`](Self::install), for a worktree.
     pub async fn check_out(&self, launcher: &Launcher) -> Result<()> {
-        self.unpack(launcher).await.map(drop)
+        self.unpack(launcher, &Script::default()).await.map(drop)
     }
 
-    /// The second half.
+    /// The second half: copies the included files into a worktree. Any other workspace gets them with its code.
     pub async fn add_included_files(&self, launcher: &Launcher) -> Result<()> {
         match &self.included {
             Some(included) if self.packing.linked => included.copy(launcher.layout()).await,
-            Some(included) => included.send(launcher).await,
-            None => Ok(()),
+            _ => Ok(()),
         }
     }
 
-    /// Returns whether the tree has files that came with an image.
-    async fn unpack(&self, launcher: &Launcher) -> Result<bool> {
+    /// Runs `last` at the end. Returns whether the tree has files that came with an image.
+    async fn unpack(&self, launcher: &Launcher, last: &Script) -> Result<bool> {
         self.spec.report(Progress::Step("checking the code out".into()));
-        let script = git_script(include_str!("sh/ignored.sh"))
+        let mut script = git_script(include_str!("sh/ignored.sh"))
+            .then(UNMARK)
             .step(include_str!("sh/code_in.sh"))
             .flag("sf_linked", self.packing.linked)
-            .flag("sf_lfs_pointers", !self.packing.lfs);
-        let remarks = launcher.set_up(&script.input(self.parcel.archive.clone()).repeatable()).await?;
+            .flag("sf_lfs_pointers", !self.packing.lfs)
+            .input(self.parcel.archive.clone())
+            .repeatable();
+        if let (Some(included), false) = (&self.included, self.packing.linked) {
+            let both = included.add_to(&self.parcel.archive, launcher.layout().work()).await?;
+            script = script.step(include_str!("sh/include.sh")).input(both);
+        }
+        let remarks = launcher.set_up_with_reports(&script, last).await?;
         let remarks = String::from_utf8_lossy(&remarks);
         if remarks.contains("no-lfs") {
             let warning = "Git LFS files arrive as pointers, since git is set to use `git-lfs` and it is not on PATH";

@@ -67,9 +67,9 @@ impl Repo {
         let path = workspace.files().scratch().join("commits.pack");
         workspace.files().write(&path, Payload::from_file(pack)?).await?;
         let output = workspace.exec(&Command::shell(TAKE_IN).arg(path).args(missing)).await?;
-        match output.status.success() {
-            true => Ok(()),
-            false => Err(Error::other(format!("cannot add a commit: {}", one_line(&output.stderr, 300)))),
+        if !output.status.success() {
+            return Err(Error::other(format!("cannot add a commit: {}", one_line(&output.stderr, 300))));
         }
+        Ok(())
     }
 }

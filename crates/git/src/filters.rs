@@ -93,8 +93,10 @@ impl Repo {
             }
         }
         for (path, filter) in self.filters_of(plain.iter().map(|(path, _)| path), &config).await? {
-            let content = plain.iter().find(|(known, _)| *known == path).filter(|_| config.encrypts(&filter));
-            let Some((_, content)) = content else { continue };
+            let Some((_, content)) = plain.iter().find(|(known, _)| *known == path) else { continue };
+            if !config.encrypts(&filter) {
+                continue;
+            }
             let mode = self.file_in(&diff.commit, &path).await?.map_or("100644".into(), |(mode, _)| mode);
             entries.push((mode, self.clean(&path, content.clone()).await?, path.clone()));
             encrypted.push(path);
@@ -105,12 +107,10 @@ impl Repo {
         };
         let entries = Vec::from_iter(entries.into_iter().map(entry));
         let tree = self.overlay(&diff.tree, entries.iter().map(|(path, entry)| (path, entry))).await?;
-        let commit = match tree == diff.tree {
-            true => diff.commit.clone(),
-            false => {
-                self.commit(&tree, &[&diff.commit], "Put the changed files through the repository's filters").await?
-            }
-        };
+        let mut commit = diff.commit.clone();
+        if tree != diff.tree {
+            commit = self.commit(&tree, &[&commit], "Put the changed files through the repository's filters").await?;
+        }
         Ok(Filtered { commit, tree, encrypted })
     }
 

@@ -51,10 +51,9 @@ impl Repo {
         // `git prune` knows this prefix, should we die before cleaning up.
         let quarantine =
             tempfile::Builder::new().prefix("tmp_objdir-sandfan-").tempdir_in(&objects).context(cannot_write)?;
-        ["info", "pack"]
-            .iter()
-            .try_for_each(|name| fs::create_dir(quarantine.path().join(name)))
-            .context(cannot_write)?;
+        for name in ["info", "pack"] {
+            fs::create_dir(quarantine.path().join(name)).context(cannot_write)?;
+        }
         fs::write(quarantine.path().join("info/alternates"), "..\n").context(cannot_write)?;
 
         let git = |verb| self.git(verb).env("GIT_OBJECT_DIRECTORY", quarantine.path()).env("GIT_NO_LAZY_FETCH", "1");
@@ -131,7 +130,9 @@ async fn check(git: impl Fn(&'static str) -> Git, diff: &Diff) -> Result<()> {
 async fn store_lfs(store: &Path, content: &Payload) -> io::Result<()> {
     fs::create_dir_all(store)?;
     let (file, temporary) = tempfile::NamedTempFile::new_in(store)?.into_parts();
-    let (mut file, mut hash, mut chunks) = (tokio::fs::File::from_std(file), Sha256::new(), content.chunks());
+    let mut file = tokio::fs::File::from_std(file);
+    let mut hash = Sha256::new();
+    let mut chunks = content.chunks();
     while let Some(chunk) = chunks.try_next().await? {
         hash.update(&chunk);
         file.write_all(&chunk).await?;

@@ -11,7 +11,8 @@ use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 use std::time::SystemTime;
 
-use sandfan_core::{Context, Error, Result};
+use futures::{StreamExt, TryStreamExt};
+use sandfan_core::{Context, Error, Payload, PayloadWriter, Result};
 use sandfan_process::{IdLocks, Launcher, Layout, Script, blocking};
 
 use self::entries::{Checkout, Entry, relocated};
@@ -20,6 +21,9 @@ use crate::base::Base;
 use crate::command::{Git, temporary_file};
 use crate::listing::{path_of, records, zero_delimited};
 use crate::parcel::{Content, archive};
+
+/// How many zero bytes end a tar archive.
+const END_OF_ARCHIVE: u64 = 1024;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Included {
@@ -61,9 +65,10 @@ fn named(path: &Path, error: &io::Error) -> io::Error {
 impl Included {
     /// The ignored files that [`rules`] select. `None` if there are none.
     pub(crate) async fn select(base: &Base, rules: &[OsString], skip: &Path) -> Result<Option<Self>> {
-        let Some(root) = base.repo.work_tree().filter(|_| !rules.is_empty()).map(Path::to_owned) else {
+        let Some(root) = base.repo.work_tree().map(Path::to_owned) else { return Ok(None) };
+        if rules.is_empty() {
             return Ok(None);
-        };
+        }
         let matching = list_matching(&base.repo, rules, skip).run().await?;
         // A leading `:` would be read as pathspec magic. Names that end in `/` are other repositories.
         let files = records(&matching).filter(|path| !path.ends_with(b"/"));
@@ -111,9 +116,10 @@ impl Included {
         self.entries.iter().try_for_each(|(path, entry)| act(path, entry).map_err(|error| named(path, &error)))
     }
 
-    /// Puts them in a workspace on any machine.
-    pub(crate) async fn send(&self, launcher: &Launcher) -> Result<()> {
-        let (file, this, work) = (temporary_file()?, self.clone(), launcher.layout().work().to_owned());
+    /// Returns an archive with all that `parcel` holds, and the folder that `sh/include.sh` reads.
+    pub(crate) async fn add_to(&self, parcel: &Payload, work: &Path) -> Result<Payload> {
+        let file = temporary_file()?;
+        let (this, work) = (self.clone(), work.to_owned());
         let files = blocking(move || {
             let mut tar = tar::Builder::new(BufWriter::new(file));
             this.each(|path, entry| this.append(&mut tar, path, entry, &work))?;
@@ -126,11 +132,14 @@ impl Included {
             ("exclude", Content::Bytes(self.ignore_rules())),
             ("files.tar", Content::Open(files.await.context(|| "cannot copy an included file")?)),
         ];
-        let parcel = archive(entries.map(|(name, content)| (name.to_owned(), content)).into()).await?;
-        launcher
-            .set_up(&Script::default().step(include_str!("sh/include.sh")).input(parcel).repeatable())
-            .await
-            .map(drop)
+        let mut own = archive(entries.map(|(name, content)| (format!("included/{name}"), content)).into()).await?;
+        let without_end = own.split_to(own.len() - END_OF_ARCHIVE).unwrap_or_default();
+        let mut chunks = without_end.chunks().chain(parcel.chunks());
+        let mut both = PayloadWriter::new(u64::MAX);
+        while let Some(chunk) = chunks.try_next().await.context(|| "cannot read a temporary file")? {
+            both.push(&chunk).await?;
+        }
+        Ok(both.finish())
     }
 
     /// Keeps the mode, but not the owner: root would restore it.
@@ -146,7 +155,8 @@ impl Included {
                 tar.append_link(&mut header, path, target)
             }
             Entry::File(source) => {
-                let (file, text) = (source.metadata()?, relocated(path, source, &self.root, work));
+                let file = source.metadata()?;
+                let text = relocated(path, source, &self.root, work);
                 header.set_mode(file.permissions().mode() & 0o777);
                 header.set_size(text.as_ref().map_or(file.len(), |text| text.len() as u64));
                 match text {
@@ -165,7 +175,8 @@ impl Included {
             let append = |name, bytes: &[u8]| {
                 fs::File::options().append(true).create(true).open(state.join(name))?.write_all(bytes)
             };
-            let (list, started) = (zero_delimited(this.paths()), state.join("started").metadata()?.modified()?);
+            let list = zero_delimited(this.paths());
+            let started = state.join("started").metadata()?.modified()?;
             append("included", &list)?;
             append("git/info/exclude", &this.ignore_rules())?;
             this.each(|path, entry| this.copy_one(path, entry, layout.work(), started))?;
@@ -205,11 +216,10 @@ pub async fn without_included_files<T: Send + 'static>(
     let turn = TURNS.lock(launcher.id()).await;
     let steps = tokio::spawn(async move {
         let _turn = turn;
-        let saved = async {
-            launcher.run(&park).await.map(drop)?;
-            save.await
-        }
-        .await;
+        let saved = match launcher.run(&park).await {
+            Ok(_) => save.await,
+            Err(error) => Err(error),
+        };
         launcher.run(&restore).await.and(saved)
     });
     steps.await.map_err(|error| Error::other("cannot take a snapshot").with_source(error))?

@@ -37,4 +37,4 @@ pub use relocate::relocate;
 pub use repo::Repo;
 pub use sandfan_process::quote;
 pub use sync::Synced;
-pub use work_out::{fetch_diff, set_aside};
+pub use work_out::{fetch_diff, set_aside, stop_and_fetch};

@@ -54,7 +54,9 @@ impl Repo {
         };
         let mut conflicts = Vec::from_iter(listing.map(path_of));
         // Some conflicts between renamed folders are in no one file.
-        conflicts.extend((code == 1 && conflicts.is_empty()).then(|| ".".into()));
+        if code == 1 && conflicts.is_empty() {
+            conflicts.push(".".into());
+        }
         Ok(MergedTree { tree: parse_object(tree)?, conflicts })
     }
 

@@ -25,9 +25,8 @@ pub(crate) enum Content {
     At(PathBuf),
 }
 
-/// Archives `entries`, and then one named `end`, by which the far side knows that it has all.
-pub(crate) async fn archive(mut entries: Vec<(String, Content)>) -> Result<Payload> {
-    entries.push(("end".into(), Content::Bytes(Vec::new())));
+/// Makes a tar archive of `entries`.
+pub(crate) async fn archive(entries: Vec<(String, Content)>) -> Result<Payload> {
     let file = temporary_file()?;
     let write = blocking(move || {
         let mut tar = tar::Builder::new(BufWriter::new(file));
@@ -93,7 +92,7 @@ impl Parcel {
         packer.entries.push(("lfs-filter".into(), Content::Bytes(include_bytes!("sh/lfs_filter.sh").into())));
         packer.entries.push(("withhold-filter".into(), Content::Bytes(include_bytes!("sh/withhold_filter.sh").into())));
         let refs = repo.surviving(refs).await?;
-        let borrowed = Vec::from_iter(refs.iter().map(|one| &one.commit).filter(|_| packing.linked));
+        let borrowed = if packing.linked { refs.iter().map(|one| &one.commit).collect() } else { Vec::new() };
         let borrowed = repo.commit_above(commit, &borrowed).await?;
         let mut members =
             vec![Member { repo: repo.clone(), commit: commit.clone(), refs, path: PathBuf::new(), depth: 0 }];
@@ -102,6 +101,8 @@ impl Parcel {
             packer.add(number, &member, Packing { linked: packing.linked && number == 0, ..packing }).await?;
             members.extend(packer.submodules(&member).await?);
         }
+        // The far side knows by this last entry that it has all.
+        packer.entries.push(("end".into(), Content::Bytes(Vec::new())));
         let Packer { entries, warnings, has_extras, lfs_objects } = packer;
         Ok(Self { archive: archive(entries).await?, warnings, is_plain: !has_extras, lfs_objects, borrowed })
     }
@@ -150,10 +151,7 @@ impl Packer {
 
     /// The files that tell a workspace of the filters that it cannot run.
     fn absent_filters(&mut self, filters: &Filters, config: &Config, packing: Packing) -> Vec<(String, Content)> {
-        let is_absent = |name: &&String| match config.has_filter(name) {
-            true => !packing.linked,
-            false => config.encrypts(name),
-        };
+        let is_absent = |name: &&String| if config.has_filter(name) { !packing.linked } else { config.encrypts(name) };
         let absent = Vec::from_iter(filters.names.iter().filter(|name| *name != "lfs").filter(is_absent));
         for name in &absent {
             let form = if config.encrypts(name) { "encrypted" } else { "as they are stored" };
@@ -166,8 +164,10 @@ impl Packer {
                 absent.iter().filter(|name| config.encrypts(name)).map(|name| format!("{name}\n")).collect();
             files.push(("absent-filters".to_owned(), Content::Bytes(to_withhold.into())));
         }
-        let rules = Some(filters.encryption_rules(config)).filter(|rules| !rules.is_empty());
-        files.extend(rules.map(|rules| ("encryption-rules".to_owned(), Content::Bytes(format!("\n{rules}").into()))));
+        let rules = filters.encryption_rules(config);
+        if !rules.is_empty() {
+            files.push(("encryption-rules".to_owned(), Content::Bytes(format!("\n{rules}").into())));
+        }
         files
     }
 
@@ -188,16 +188,18 @@ impl Packer {
                 missing.len()
             ));
         }
-        let flag = (!present.is_empty()).then(|| ("has-lfs".to_owned(), Content::Bytes(Vec::new())));
+        let mut files = Vec::new();
+        if !present.is_empty() {
+            files.push(("has-lfs".to_owned(), Content::Bytes(Vec::new())));
+        }
         if packing.linked {
             self.lfs_objects = present;
-            return Ok(Vec::from_iter(flag));
+        } else {
+            files.extend(
+                present.iter().map(|object| (format!("lfs/objects/{object}"), Content::At(store.join(object)))),
+            );
         }
-        Ok(present
-            .into_iter()
-            .map(|object| (format!("lfs/objects/{object}"), Content::At(store.join(object))))
-            .chain(flag)
-            .collect())
+        Ok(files)
     }
 
     async fn submodules(&mut self, member: &Member) -> Result<Vec<Member>> {

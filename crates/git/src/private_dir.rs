@@ -64,7 +64,8 @@ pub(crate) fn make(
         fs::create_dir_all(git_dir.join(folder))?;
     }
     fs::write(git_dir.join("HEAD"), format!("{commit}\n"))?;
-    let (nothing, now) = ("0".repeat(commit.as_str().len()), std::time::UNIX_EPOCH.elapsed().unwrap_or_default());
+    let nothing = "0".repeat(commit.as_str().len());
+    let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
     fs::write(git_dir.join("logs/HEAD"), format!("{nothing} {commit} sandfan <> {} +0000\n", now.as_secs()))?;
     // Git LFS and libgit2 do not read a quoted path, so it is quoted only where it must be.
     let objects = repo.common_dir.join("objects").into_os_string().into_encoded_bytes();

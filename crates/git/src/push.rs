@@ -17,8 +17,9 @@ impl Repo {
     pub async fn push_remote(&self, named: Option<&str>) -> Result<String> {
         let listing = self.git("remote").run().await?;
         let listing = String::from_utf8_lossy(&listing);
-        let (remotes, usual) = (Vec::from_iter(listing.lines()), self.line("config --get", "remote.pushDefault").await);
-        let sole = remotes.first().copied().filter(|_| remotes.len() == 1);
+        let remotes = Vec::from_iter(listing.lines());
+        let usual = self.line("config --get", "remote.pushDefault").await;
+        let sole = if let [sole] = remotes[..] { Some(sole) } else { None };
         match named.or(usual.as_deref()).or(sole).unwrap_or("origin") {
             name if remotes.contains(&name) => Ok(name.into()),
             _ if remotes.is_empty() => {
@@ -46,14 +47,16 @@ impl Repo {
     /// user's hooks, which upload LFS content and look for secrets, and it may ask for a password.
     pub async fn push(&self, remote: &str, branch: &str) -> Result<()> {
         let mut git = tokio::process::Command::new("git");
-        sandfan_process::REPOSITORY_VARIABLES.iter().for_each(|name| _ = git.env_remove(name));
+        for name in sandfan_process::REPOSITORY_VARIABLES {
+            git.env_remove(name);
+        }
         git.current_dir(self.root()).args(["push", "--quiet", "--no-follow-tags", "--", remote]);
         let git = git.arg(format!("refs/heads/{branch}:refs/heads/{branch}")).stdin(Stdio::null());
         let output = sandfan_process::output(git.kill_on_drop(true)).await.context(|| "cannot start git")?;
-        match output.status.success() {
-            true => Ok(()),
-            false => Err(Error::other(format!("git push failed: {}", one_line(&output.stderr, 1000)))),
+        if !output.status.success() {
+            return Err(Error::other(format!("git push failed: {}", one_line(&output.stderr, 1000))));
         }
+        Ok(())
     }
 }
 

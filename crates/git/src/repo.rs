@@ -26,11 +26,12 @@ impl Repo {
             return Err(Error::new(ErrorKind::Unsupported, "this git is too old: install git 2.31 or later"));
         }
         if all.stdout.is_empty() {
-            let (complaint, is_outside) =
-                (one_line(&all.stderr, 600), all.stderr.starts_with(b"fatal: not a git repository"));
-            let message = match is_outside {
-                true => format!("{} is not inside a git repository", folder.display()),
-                false => format!("cannot open a git repository at {}: {complaint}", folder.display()),
+            let complaint = one_line(&all.stderr, 600);
+            let is_outside = all.stderr.starts_with(b"fatal: not a git repository");
+            let message = if is_outside {
+                format!("{} is not inside a git repository", folder.display())
+            } else {
+                format!("cannot open a git repository at {}: {complaint}", folder.display())
             };
             // One that git refuses to open, as for its owner, is not the same as none.
             let is_absent = is_outside || !folder.is_dir();
@@ -104,10 +105,10 @@ impl Repo {
         let empty = self.git("hash-object -t tree --stdin").object().await?;
         let list = self.git("diff-tree -r -z --no-renames").args([empty.as_str(), commit.as_str(), "--"]);
         let files = list.args(globs.iter().map(|glob| format!(":(glob){glob}"))).run().await?;
-        match files.is_empty() && !globs.is_empty() {
-            true => Err(Error::new(ErrorKind::NotFound, format!("no file matches {globs:?}"))),
-            false => Ok(sandfan_core::digest(files, 16)),
+        if files.is_empty() && !globs.is_empty() {
+            return Err(Error::new(ErrorKind::NotFound, format!("no file matches {globs:?}")));
         }
+        Ok(sandfan_core::digest(files, 16))
     }
 
     /// Whether any of `words` is in the files of `commit` at `paths`. Those that lead to no file are skipped.
@@ -147,9 +148,11 @@ impl Repo {
             [b"1", _, [b'S', _, b'M', _] | [b'S', _, _, b'U'], _, _, _, _, _, path] => Some(one_line(path, 200)),
             _ => None,
         };
-        let names = Some(Vec::from_iter(records(&status).filter_map(edited)).join(", ")).filter(|all| !all.is_empty());
-        Ok(names
-            .map(|all| format!("uncommitted changes inside a submodule are left out ({all}): commit them there first")))
+        let names = Vec::from_iter(records(&status).filter_map(edited)).join(", ");
+        if names.is_empty() {
+            return Ok(None);
+        }
+        Ok(Some(format!("uncommitted changes inside a submodule are left out ({names}): commit them there first")))
     }
 
     pub(crate) async fn capture(&self, message: &str) -> Result<ObjectId> {

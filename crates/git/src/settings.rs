@@ -112,7 +112,9 @@ impl Config {
         let mut config = String::from("[submodule]\nactive = .\n[core]\nexcludesFile = /dev/null\n");
         for (key, default) in TRAVELLING {
             let value = self.text(&format!("core.{key}")).filter(|value| default.is_some() || value != "true");
-            config.extend(value.as_deref().or(*default).map(|value| format!("{key} = {}\n", quoted(value))));
+            if let Some(value) = value.as_deref().or(*default) {
+                config += &format!("{key} = {}\n", quoted(value));
+            }
         }
         let (name, email) = self.identity();
         config += &format!("[user]\nname = {}\nemail = {}\n[commit]\ngpgSign = false\n", quoted(&name), quoted(&email));

@@ -53,15 +53,15 @@ impl Repo {
         };
         let ((mut led, leader_diff), (mut followed, follower_diff)) = tokio::try_join!(look(leader), look(follower))?;
         let tree = self.overlay(since, followed.iter().chain(&led)).await?;
-        let differs = |path: &&Vec<u8>| led.get(*path).is_some_and(|entry| *entry != followed[*path]);
-        let overwritten = followed.keys().filter(differs).map(|path| path_of(path)).collect();
-        let alike: Vec<_> = led
-            .iter()
-            .filter(|(path, entry)| followed.get(*path) == Some(entry))
-            .map(|(path, _)| path.clone())
-            .collect();
-        followed.retain(|path, _| !led.contains_key(path));
-        alike.iter().for_each(|path| drop(led.remove(path)));
+        // Each side is to get only what it lacks. Where both have changed a file, the leader wins.
+        let mut overwritten = Vec::new();
+        for (path, entry) in std::mem::take(&mut followed) {
+            match led.get(&path) {
+                None => drop(followed.insert(path, entry)),
+                Some(leaders) if *leaders == entry => drop(led.remove(&path)),
+                Some(_) => overwritten.push(path_of(&path)),
+            }
+        }
 
         // The leader's files change by a strict patch, which fails rather than undo an edit made meanwhile.
         if !followed.is_empty() {
@@ -84,7 +84,9 @@ impl Repo {
                 changes.insert(path.into(), [mode, b" ", blob].concat());
             }
         }
-        diff.left_behind.iter().for_each(|left| drop(changes.remove(left.path.as_os_str().as_encoded_bytes())));
+        for left in &diff.left_behind {
+            changes.remove(left.path.as_os_str().as_encoded_bytes());
+        }
         changes.retain(|_, entry| !entry.starts_with(SUBMODULE));
         Ok(changes)
     }
@@ -120,13 +122,11 @@ impl Repo {
         let list: Vec<u8> = changes.keys().flat_map(|path| [path, &b"\0"[..]].concat()).collect();
         tokio::try_join!(files.upload(&patch_file, &patch), files.write(&list_file, list))?;
         let command = Command::shell(APPLY).arg(patch_file).arg(list_file).arg(if replaces { "1" } else { "" });
-        match workspace.exec(&command).await? {
-            output if output.status.success() => Ok(()),
-            output => Err(Error::other(format!(
-                "cannot bring changes to {}: {}",
-                workspace.id(),
-                one_line(&output.stderr, 600)
-            ))),
+        let output = workspace.exec(&command).await?;
+        if !output.status.success() {
+            let complaint = one_line(&output.stderr, 600);
+            return Err(Error::other(format!("cannot bring changes to {}: {complaint}", workspace.id())));
         }
+        Ok(())
     }
 }

@@ -1,11 +1,13 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
+use std::time::Duration;
+
 use bytes::Bytes;
 use futures::TryStreamExt;
 use sandfan_core::{
-    Ancestry, Context, Diff, DiffOptions, LeftBehind, LeftBehindReason, ObjectId, Payload, Result, Unfinished,
+    Ancestry, Context, Diff, DiffOptions, JobId, LeftBehind, LeftBehindReason, ObjectId, Payload, Result, Unfinished,
 };
-use sandfan_process::Launcher;
+use sandfan_process::{Launcher, Script, reports};
 use serde::Deserialize;
 use serde::de::value::StrDeserializer;
 
@@ -18,18 +20,39 @@ const MAX_LISTING: u64 = 256 * 1024 * 1024;
 /// [`Workspace::fetch_diff_with`](sandfan_core::Workspace::fetch_diff_with), for a workspace whose
 /// code came from [`Code::install`](crate::Code::install).
 pub async fn fetch_diff(launcher: &Launcher, options: &DiffOptions) -> Result<Diff> {
-    capture(launcher, options, options.is_set_aside()).await
+    Ok(capture(launcher, Script::default(), options, options.is_set_aside()).await?.0)
+}
+
+/// [`Workspace::stop_and_fetch`](sandfan_core::Workspace::stop_and_fetch) in one command, for such a workspace.
+pub async fn stop_and_fetch(
+    launcher: &Launcher,
+    job: &JobId,
+    grace: Duration,
+    reports_seen: u64,
+    options: &DiffOptions,
+) -> Result<(Diff, Option<Vec<String>>)> {
+    let stop = Script::new("{").join(&launcher.stop_job_script(job, grace)).then("} >/dev/null 2>&1");
+    let first = stop.join(&reports::printer(launcher, reports_seen));
+    let (diff, reports) = capture(launcher, first, options, false).await?;
+    Ok((diff, Some(reports)))
 }
 
 /// Marks all changes so far as by-products, in a workspace that is still being created.
 pub async fn set_aside(launcher: &Launcher) -> Result<()> {
-    capture(launcher, &DiffOptions::default().without_patch(), true).await.map(drop)
+    capture(launcher, Script::default(), &DiffOptions::default().without_patch(), true).await.map(drop)
 }
 
-async fn capture(launcher: &Launcher, options: &DiffOptions, set_aside: bool) -> Result<Diff> {
+/// Runs `first`, and then captures the work. Also returns the reports, if `first` has a [`reports::printer`].
+async fn capture(
+    launcher: &Launcher,
+    first: Script,
+    options: &DiffOptions,
+    set_aside: bool,
+) -> Result<(Diff, Vec<String>)> {
     options.validate().map_err(launcher.blame("fetch_diff"))?;
     let max_size = options.max_file_size.map(|bytes| bytes.min(i64::MAX as u64 / 2).to_string());
-    let script = capture_script(&options.message)
+    let script = first
+        .join(&capture_script(&options.message))
         .then(include_str!("sh/history.sh"))
         .then(include_str!("sh/ignored.sh"))
         .step(include_str!("sh/work_out.sh"))
@@ -85,16 +108,31 @@ fn parse_facts(facts: &str) -> Option<Diff> {
     Some(diff)
 }
 
-async fn assemble(launcher: &Launcher, parts: Vec<Payload>) -> Result<Diff> {
-    let [facts, large, artifacts, encrypted, ignored, rescued, files, patch, pack, touched, included, lfs_objects @ ..] =
-        &parts[..]
+async fn assemble(launcher: &Launcher, parts: Vec<Payload>) -> Result<(Diff, Vec<String>)> {
+    let [
+        facts,
+        reported,
+        large,
+        artifacts,
+        encrypted,
+        ignored,
+        rescued,
+        files,
+        patch,
+        pack,
+        touched,
+        included,
+        lfs_objects @ ..,
+    ] = &parts[..]
     else {
         return Err(corrupt("an incomplete diff"));
     };
     let mut diff =
         parse_facts(&String::from_utf8_lossy(&listing(facts).await?)).ok_or_else(|| corrupt("malformed commit ids"))?;
     diff.files = parse_changes(&listing(files).await?)?;
-    (diff.patch, diff.pack, diff.lfs_objects) = (patch.clone(), pack.clone(), lfs_objects.to_vec());
+    diff.patch = patch.clone();
+    diff.pack = pack.clone();
+    diff.lfs_objects = lfs_objects.to_vec();
 
     let (included, touched) = (listing(included).await?, listing(touched).await?);
     let included: HashSet<_> = records(&included).collect();
@@ -114,8 +152,10 @@ async fn assemble(launcher: &Launcher, parts: Vec<Payload>) -> Result<Diff> {
             left.insert(safe_path(path)?, reason);
         }
     }
-    for (path, reason) in left.into_iter().filter(|_| diff.unfinished != Some(Unfinished::FilesDeleted)) {
-        diff.left_behind.push(LeftBehind::new(path.clone(), reason, layout.work().join(path)));
+    if diff.unfinished != Some(Unfinished::FilesDeleted) {
+        for (path, reason) in left {
+            diff.left_behind.push(LeftBehind::new(path.clone(), reason, layout.work().join(path)));
+        }
     }
     for record in records(&listing(rescued).await?) {
         let reason = match record[0] {
@@ -128,5 +168,7 @@ async fn assemble(launcher: &Launcher, parts: Vec<Payload>) -> Result<Diff> {
         let (name, path): (ObjectId, _) = named.ok_or_else(|| corrupt("a malformed list of patches"))?;
         diff.left_behind.push(LeftBehind::new(safe_path(path)?, reason, layout.run().join(format!("{name}.patch"))));
     }
-    Ok(diff)
+    // Only a task that writes the reports' files itself can pass their limit.
+    let reported = reported.clone().split_to(reports::MAX_TEXT as u64).unwrap_or(reported.clone());
+    Ok((diff, reports::parse(&reported.bytes().await?)))
 }

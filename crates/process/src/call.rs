@@ -14,7 +14,8 @@ use crate::{Frame, Script};
 
 /// How long output may still trickle in after the wrapper was killed.
 const LAST_OUTPUT: Duration = Duration::from_secs(2);
-const MAX_LINE: usize = 4096;
+/// The longest lines are reports.
+const MAX_LINE: usize = 1024 * 1024;
 const MAX_EARLY_STDERR: usize = 16 * 1024 * 1024;
 const MAX_COMPLAINT: usize = 8192;
 
@@ -81,12 +82,12 @@ impl Call {
             None => self.frames.next().await,
         };
         match frame.transpose()? {
-            Some(Frame::Stdout(bytes)) => self.ready.extend(some(self.stdout.push(bytes)?).map(Chunk::Stdout)),
-            Some(Frame::Stderr(bytes)) => self.ready.extend(some(self.stderr.push(bytes)?).map(Chunk::Stderr)),
+            Some(Frame::Stdout(bytes)) => self.ready.extend(non_empty(self.stdout.push(bytes)?).map(Chunk::Stdout)),
+            Some(Frame::Stderr(bytes)) => self.ready.extend(non_empty(self.stderr.push(bytes)?).map(Chunk::Stderr)),
             Some(Frame::Exit(code)) => self.shell_exit = Some(code),
             None => {
                 // A command can kill its own wrapper, as `kill -KILL 0` does.
-                let code = killed.filter(|_| self.stdout.has_begun()).ok_or_else(|| self.cut_short())?;
+                let (Some(code), true) = (killed, self.stdout.has_begun()) else { return Err(self.cut_short()) };
                 self.release();
                 self.status = Some(ExitStatus::new(code, ExitCause::Exited));
             }
@@ -117,8 +118,8 @@ impl Call {
 
     /// Lets go of that output.
     pub(crate) fn release(&mut self) {
-        self.ready.extend(some(self.stdout.release_data()).map(Chunk::Stdout));
-        self.ready.extend(some(self.stderr.release_data()).map(Chunk::Stderr));
+        self.ready.extend(non_empty(self.stdout.release_data()).map(Chunk::Stdout));
+        self.ready.extend(non_empty(self.stderr.release_data()).map(Chunk::Stderr));
     }
 
     /// The status, once [`next`](Self::next) has returned `None`.
@@ -126,18 +127,18 @@ impl Call {
         self.status.ok_or_else(garbled)
     }
 
-    /// Reads the first line of stdout. A script that ends without one has failed.
-    pub(crate) async fn first_line(&mut self) -> Result<String> {
-        let (mut line, mut early_stderr) = (Vec::new(), Vec::new());
+    /// Reads a line of stdout. A script that ends without one has failed.
+    pub(crate) async fn read_line(&mut self) -> Result<String> {
+        let mut line = Vec::new();
+        let mut early_stderr = Vec::new();
         loop {
             match self.next().await? {
                 Some(Chunk::Stdout(bytes)) => {
                     let end = memchr::memchr(b'\n', &bytes);
                     line.extend_from_slice(&bytes[..end.unwrap_or(bytes.len())]);
                     if let Some(end) = end {
-                        let unread =
-                            [some(bytes.slice(end + 1..)).map(Chunk::Stdout), some(early_stderr).map(Chunk::Stderr)];
-                        unread.into_iter().flatten().for_each(|chunk| self.ready.push_front(chunk));
+                        self.put_back(Chunk::Stdout, bytes.slice(end + 1..));
+                        self.put_back(Chunk::Stderr, early_stderr.into());
                         return Ok(String::from_utf8_lossy(&line).trim().to_owned());
                     }
                 }
@@ -147,6 +148,12 @@ impl Call {
             if line.len() > MAX_LINE || early_stderr.len() > MAX_EARLY_STDERR {
                 return Err(garbled());
             }
+        }
+    }
+
+    fn put_back(&mut self, stream: fn(Bytes) -> Chunk, bytes: Bytes) {
+        if !bytes.is_empty() {
+            self.ready.push_front(stream(bytes));
         }
     }
 
@@ -174,8 +181,8 @@ impl Call {
     }
 }
 
-fn some(bytes: impl Into<Bytes>) -> Option<Bytes> {
-    Some(bytes.into()).filter(|bytes| !bytes.is_empty())
+fn non_empty(bytes: Bytes) -> Option<Bytes> {
+    if bytes.is_empty() { None } else { Some(bytes) }
 }
 
 /// Appends `more` to a complaint, and forgets its start once it is long.
@@ -192,8 +199,8 @@ fn kind_named(name: &str) -> ErrorKind {
         "unsupported" => ErrorKind::Unsupported,
         "invalid_input" => ErrorKind::InvalidInput,
         "too_large" => ErrorKind::TooLarge,
-        "corrupt" => ErrorKind::Corrupt,
         "transport" => ErrorKind::Transport,
+        "corrupt" => ErrorKind::Corrupt,
         _ => ErrorKind::Other,
     }
 }

@@ -1,5 +1,7 @@
 //! Turns a [`Command`] into a script, and starts it.
 
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use bytes::Bytes;
@@ -74,7 +76,7 @@ impl Launcher {
                 }
                 Ok(())
             };
-            tokio::try_join!(write, call.first_line()).map(|((), greeting)| greeting)
+            tokio::try_join!(write, call.read_line()).map(|((), greeting)| greeting)
         };
         running.begin(greeting, call, input, stdin, command.get_timeout()).await
     }
@@ -97,25 +99,28 @@ impl Launcher {
         wrap(token, tty, &self.describe(command, linger), &main)
     }
 
+    /// Defines `sf_set_env`, which sets the workspace's variables and then those of `command`.
+    pub(crate) fn environment(&self, command: Option<&Command>) -> Script {
+        let defaults =
+            self.place.env.iter().map(|(name, value)| (name.as_str(), value.as_deref().map(OsStr::as_bytes)));
+        let own = command.into_iter().flat_map(Command::get_env).map(|(name, value)| (name, value.expose()));
+        let mut script = Script::new("sf_set_env() { :");
+        for (name, value) in defaults.chain(own) {
+            script = match value {
+                Some(value) => script.raw(&[b"export ", name.as_bytes(), b"=", &quote(value)].concat()),
+                None => script.raw(format!("unset {name}").as_bytes()),
+            };
+        }
+        script.then("}")
+    }
+
     /// Defines what `sh/command.sh` needs, and `sf_linger`.
     pub(crate) fn describe(&self, command: &Command, linger: &'static str) -> Script {
         let quirks = self.shell.transport.quirks();
-        let defaults = self
-            .place
-            .env
-            .iter()
-            .map(|(name, value)| (name.as_str(), value.as_ref().map(|value| value.as_encoded_bytes())));
-        let mut env = b"sf_set_env() { :\n".to_vec();
-        for (name, value) in defaults.chain(command.get_env().map(|(name, value)| (name, value.expose()))) {
-            env.extend(match value {
-                Some(value) => [b"export ", name.as_bytes(), b"=", &quote(value), b"\n"].concat(),
-                None => format!("unset {name}\n").into_bytes(),
-            });
-        }
         let argv = command.get_argv();
         let args: Vec<_> = argv[1..].iter().map(|arg| quote(arg.as_encoded_bytes())).collect();
         // `exec` would take a leading dash for an option.
-        let program = if argv[0].as_encoded_bytes().contains(&b'/') && argv[0].as_encoded_bytes()[0] == b'-' {
+        let program = if argv[0].as_bytes().contains(&b'/') && argv[0].as_bytes().starts_with(b"-") {
             anchored(Path::new(&argv[0])).into()
         } else {
             argv[0].clone()
@@ -129,8 +134,7 @@ impl Launcher {
             .var("sf_program", program)
             .var("sf_cwd", anchored(command.get_cwd().unwrap_or(Path::new("."))))
             .var("sf_oom_files", oom_counters)
-            .raw(&env)
-            .then("}")
+            .join(&self.environment(Some(command)))
             .raw(&[br#"sf_exec() { exec "$sf_program" "#, args.join(&b' ').as_slice(), b"; }"].concat())
             .then(include_str!("sh/command.sh"))
             .then(if quirks.detached { "sf_linger() { sf_keep_orphans; }" } else { linger })
@@ -154,7 +158,7 @@ impl Launcher {
         let Channel { input, output, resize } = self.shell.transport.open_terminal(&path, size).await?;
         let running = Running::new(self.clone(), token.clone(), resize);
         let mut call = Call::new(output.boxed(), &token, true);
-        let greeting = call.first_line().await;
+        let greeting = call.read_line().await;
         let input = match (&greeting, command.get_stdin()) {
             (Ok(_), Stdin::Bytes(bytes)) => after_typing(bytes.clone(), input),
             _ => input,

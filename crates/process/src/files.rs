@@ -43,7 +43,7 @@ impl Files for Launcher {
             let script = self.inside(&script.var("sf_limit", limit.min(i64::MAX as u64).to_string()));
             let attempt = || async {
                 let mut call = self.shell.start(&script).await?;
-                let length: u64 = call.first_line().await?.parse().map_err(|_| garbled())?;
+                let length: u64 = call.read_line().await?.parse().map_err(|_| garbled())?;
                 let content = drain(call, length.min(limit)).await?;
                 if content.len() != length {
                     return Err(Error::new(ErrorKind::Other, format!("{} shrank while it was read", path.display())));

@@ -1,5 +1,6 @@
 //! A machine's GPUs, each lent to one workspace at a time.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -36,7 +37,7 @@ pub struct GpuLoan {
 impl GpuSlots {
     /// Lends out `devices` of the machine that the text `machine` stands for. It does no I/O.
     pub fn new(devices: &[u32], machine: impl AsRef<[u8]>) -> Self {
-        let devices = std::collections::BTreeSet::from_iter(devices.iter().copied()).into_iter().collect();
+        let devices = BTreeSet::from_iter(devices.iter().copied()).into_iter().collect();
         Self { devices, machine: digest(machine, 8), line: Mutex::default(), returned: Notify::new() }
     }
 
@@ -47,18 +48,19 @@ impl GpuSlots {
 
     /// Refuses a spec that would wait for ever.
     pub fn validate(&self, spec: &Spec) -> Result<()> {
-        match self.wanted(spec) {
-            count if count <= self.devices.len() => Ok(()),
-            count => {
-                let message =
-                    format!("{count} GPUs are asked for, and the provider's `gpus` has {}", self.devices.len());
-                Err(Error::new(ErrorKind::Unsupported, message))
-            }
+        let (count, present) = (self.wanted(spec), self.devices.len());
+        if count > present {
+            let message = format!("{count} GPUs are asked for, and the provider's `gpus` has {present}");
+            return Err(Error::new(ErrorKind::Unsupported, message));
         }
+        Ok(())
     }
 
     fn wanted(&self, spec: &Spec) -> usize {
-        spec.get_resources().gpu.as_ref().filter(|_| !self.is_empty()).map_or(0, |gpu| gpu.count.get() as usize)
+        match &spec.get_resources().gpu {
+            Some(gpu) if !self.is_empty() => gpu.count.get() as usize,
+            _ => 0,
+        }
     }
 
     fn path(&self, name: impl ToString) -> Result<PathBuf> {
@@ -103,7 +105,8 @@ impl GpuSlots {
     where
         F: Future<Output = Result<bool>>,
     {
-        let (id, mut free) = (spec.get_id(), Vec::new());
+        let id = spec.get_id();
+        let mut free = Vec::new();
         let mut devices = self.devices.clone();
         // A repeated create gets the GPUs that its workspace has.
         let held = self.held_by(id);
@@ -115,7 +118,9 @@ impl GpuSlots {
                 Some((holder, note)) if holder != *id => exists(holder, note).await?,
                 _ => false,
             };
-            free.extend((!is_taken).then_some((device, file)));
+            if !is_taken {
+                free.push((device, file));
+            }
             if free.len() == self.wanted(spec) {
                 let (devices, locks): (Vec<_>, Vec<_>) = free.into_iter().unzip();
                 let sign = |mut file: &File| {
@@ -168,6 +173,10 @@ fn read(path: &std::path::Path) -> Option<(WorkspaceId, Vec<u8>)> {
     Some((str::from_utf8(&bytes[..end]).ok()?.split(' ').nth(1)?.parse().ok()?, bytes[end + 1..].into()))
 }
 
+fn words(text: &str) -> BTreeSet<String> {
+    text.split(|char: char| !char.is_alphanumeric()).filter(|word| !word.is_empty()).map(str::to_lowercase).collect()
+}
+
 impl Launcher {
     /// Fails unless the workspace's GPUs are of the type that `spec` names, as far as `nvidia-smi` can tell.
     pub async fn check_gpu_type(&self, spec: &Spec) -> Result<()> {
@@ -175,22 +184,12 @@ impl Launcher {
         let ask =
             r#"nvidia-smi --query-gpu=name --format=csv,noheader ${CUDA_VISIBLE_DEVICES:+-i "$CUDA_VISIBLE_DEVICES"}"#;
         let output = self.exec(&Command::shell(ask)).await?;
-        let (names, words) = (output.stdout_text(), |text: &str| -> Vec<String> {
-            text.split(|char: char| !char.is_alphanumeric())
-                .filter(|word| !word.is_empty())
-                .map(str::to_lowercase)
-                .collect()
-        });
         if !output.status.success() {
             spec.report(Progress::Warning(format!("`nvidia-smi` does not work here, so the GPU may not be a {model}")));
-        } else if let Some(other) =
-            names.lines().find(|name| !words(model).iter().all(|word| words(name).contains(word)))
-        {
+        } else if let Some(other) = output.stdout_text().lines().find(|name| !words(model).is_subset(&words(name))) {
             let other = sandfan_core::text::one_line(other, 70);
-            return Err(Error::new(
-                ErrorKind::Unsupported,
-                format!("the GPU is a {other}, not a {model}: ask for a count alone, to take any"),
-            ));
+            let message = format!("the GPU is a {other}, not a {model}: ask for a count alone, to take any");
+            return Err(Error::new(ErrorKind::Unsupported, message));
         }
         Ok(())
     }

@@ -10,7 +10,8 @@ pub fn check_image(image: &str) -> Result<()> {
         && image.starts_with(|first: char| first.is_ascii_alphanumeric())
         && image.chars().all(|char| char.is_ascii_alphanumeric() || "._-/:@".contains(char))
         && !image.contains("..");
-    is_name.then_some(()).ok_or_else(|| {
-        Error::invalid(format!("{:?} is not an image's name, such as \"node:22\"", one_line(image, 200)))
-    })
+    if !is_name {
+        return Err(Error::invalid(format!("{:?} is not an image's name, such as \"node:22\"", one_line(image, 200))));
+    }
+    Ok(())
 }

@@ -2,16 +2,18 @@
 
 mod follow;
 
+use std::ffi::OsStr;
 use std::time::Duration;
 
 use bytes::Bytes;
 use sandfan_core::{Command, Job, JobControl, JobEnd, JobEvents, JobId, Jobs, Offsets, Result, Stdin, async_trait};
 
+use self::follow::Follower;
 use crate::call::new_token;
 use crate::command::command_marker;
 use crate::frames::parse_status;
 use crate::launcher::CHECK_EXISTS;
-use crate::shell::{converse, drain};
+use crate::shell::{LARGE_INPUT, converse, drain};
 use crate::{Launcher, Reader, Script};
 
 /// `sleep` takes no more on some systems.
@@ -38,12 +40,45 @@ impl Jobs for Launcher {
         Ok(Job::new(job))
     }
 
+    async fn run(&self, id: &JobId, command: &Command, from: Offsets, reports_seen: u64) -> Result<(Job, JobEvents)> {
+        let job = SpooledJob { launcher: self.clone(), id: id.clone() };
+        let mut follower = Follower::new(job.clone(), from, Some(reports_seen));
+        // Starting is safe to repeat. So whatever goes wrong on the one channel, a plain start retries or explains it.
+        if !job.start_on_channel_of(&mut follower, command).await {
+            job.start(command).await.map_err(self.blame("start job"))?;
+        }
+        Ok((Job::new(job), follower.into_events()))
+    }
+
+    fn known_path(&self) -> Option<&OsStr> {
+        self.place.path.get().map(AsRef::as_ref)
+    }
+
     fn attach(&self, id: &JobId) -> Job {
         Job::new(SpooledJob { launcher: self.clone(), id: id.clone() })
     }
 
     async fn kill_all(&self) -> Result<()> {
         self.shell.run(&self.killer(false)).await.map(drop).map_err(self.blame("kill"))
+    }
+}
+
+impl Launcher {
+    /// The script that does what [`Job::stop`] does. It leaves nothing behind, so another script may follow it.
+    pub fn stop_job_script(&self, id: &JobId, grace: Duration) -> Script {
+        // A wrapper that has not listed its helpers has not started the command, and will see the file.
+        let stop = r#"
+            true 2>/dev/null >stop
+            read -r _ _ sf_helpers <owner
+            sf_marker=$sf_marker$sf_job_token sf_leaders=$sf_wrapper
+            [ -z "$sf_helpers" ] || sf_stop "$sf_signal" "$sf_grace""#;
+        let job = SpooledJob { launcher: self.clone(), id: id.clone() };
+        Script::new("(")
+            .join(&self.stopper(&command_marker("")))
+            .join(&job.script(stop))
+            .then(")")
+            .var("sf_signal", if grace.is_zero() { "KILL" } else { "TERM" })
+            .var("sf_grace", grace.min(MAX_SECONDS / 10).as_millis().div_ceil(100).to_string())
     }
 }
 
@@ -73,6 +108,26 @@ impl SpooledJob {
             drain(converse(shell.open(Reader::Eager).await?, lines, script.input, &token, true), 0).await
         };
         shell.retrying(&self.located(), attempt).await.map(drop)
+    }
+
+    /// Starts the job on the first channel that `follower` reads. Returns whether that has worked.
+    async fn start_on_channel_of(&self, follower: &mut Follower, command: &Command) -> bool {
+        let input = match command.get_stdin() {
+            Stdin::Bytes(bytes) => &bytes[..],
+            _ => &[],
+        };
+        // A detached shell becomes the job's wrapper, and cannot read as well.
+        if self.launcher.shell.transport.quirks().detached || command.validate().is_err() {
+            return false;
+        }
+        let token = new_token();
+        let line = self.wrapper(command, &token).line();
+        // A large input may go through a file, and the command's variables must not.
+        if (line.len() + input.len()) as u64 > LARGE_INPUT {
+            return false;
+        }
+        let start = Script::new("(").join(&self.launcher.markers(&token)).then(DETACH).then(") >/dev/null 2>&1");
+        follower.connect_after(start.input([&line, input].concat().into())).await.is_ok()
     }
 
     fn wrapper(&self, command: &Command, token: &str) -> Script {
@@ -108,7 +163,11 @@ fn parse_end(status: &str) -> Result<JobEnd> {
 #[async_trait]
 impl JobControl for SpooledJob {
     fn follow(&self, from: Offsets) -> JobEvents {
-        follow::follow(self.clone(), from)
+        Follower::new(self.clone(), from, None).into_events()
+    }
+
+    fn follow_with_reports(&self, from: Offsets, reports_seen: u64) -> JobEvents {
+        Follower::new(self.clone(), from, Some(reports_seen)).into_events()
     }
 
     async fn wait(&self) -> Result<JobEnd> {
@@ -128,16 +187,7 @@ impl JobControl for SpooledJob {
     }
 
     async fn stop(&self, grace: Duration) -> Result<()> {
-        // A wrapper that has not listed its helpers has not started the command, and will see the file.
-        let stop = r#"
-            true 2>/dev/null >stop
-            read -r _ _ sf_helpers <owner
-            sf_marker=$sf_marker$sf_job_token sf_leaders=$sf_wrapper
-            [ -z "$sf_helpers" ] || sf_stop "$sf_signal" "$sf_grace""#;
-        let script = self.launcher.stopper(&command_marker("")).join(&self.script(stop));
-        let script = script
-            .var("sf_signal", if grace.is_zero() { "KILL" } else { "TERM" })
-            .var("sf_grace", grace.min(MAX_SECONDS / 10).as_millis().div_ceil(100).to_string());
+        let script = self.launcher.stop_job_script(&self.id, grace);
         self.launcher.run(&script).await.map(drop).map_err(self.launcher.blame("stop job"))
     }
 }

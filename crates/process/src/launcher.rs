@@ -1,7 +1,8 @@
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -73,6 +74,8 @@ pub(crate) struct Place {
     pub(crate) marker: String,
     /// What to set for each command, and with `None` what to remove.
     pub(crate) env: Vec<(String, Option<OsString>)>,
+    /// The `PATH` of a command, once `sandfan-report` has been installed.
+    pub(crate) path: OnceLock<OsString>,
 }
 
 impl std::fmt::Debug for Place {
@@ -86,7 +89,8 @@ impl Launcher {
     pub fn new(kind: &'static str, shell: Shell, id: WorkspaceId, layout: Layout) -> Self {
         let identity = [id.as_str().as_bytes(), layout.state.as_os_str().as_encoded_bytes()].concat();
         let marker = format!("SANDFAN_WS_{}", digest(identity, 12));
-        let place = Place { kind, id, scratch: layout.scratch(), layout, marker, env: Vec::new() };
+        let place =
+            Place { kind, id, scratch: layout.scratch(), layout, marker, env: Vec::new(), path: OnceLock::new() };
         Self { shell, place: Arc::new(place) }
     }
 
@@ -102,7 +106,11 @@ impl Launcher {
 
     fn change_env(mut self, name: String, value: Option<OsString>) -> Result<Self> {
         sandfan_core::Command::validate_env_name(&name)?;
-        Arc::make_mut(&mut self.place).env.push((name, value));
+        let place = Arc::make_mut(&mut self.place);
+        if name == "PATH" {
+            place.path.take();
+        }
+        place.env.push((name, value));
         Ok(self)
     }
 

@@ -21,6 +21,7 @@ mod launcher;
 mod local;
 mod locks;
 mod once;
+pub mod reports;
 mod resident;
 mod running;
 mod script;

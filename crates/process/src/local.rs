@@ -50,7 +50,9 @@ impl Transport for Local {
     async fn open(&self) -> Result<Channel> {
         let mut command = std::process::Command::new(SH);
         command.args(["-c", BOOT]).current_dir("/");
-        REPOSITORY_VARIABLES.iter().for_each(|name| _ = command.env_remove(name));
+        for name in REPOSITORY_VARIABLES {
+            command.env_remove(name);
+        }
         before_exec(&mut command, adopt_orphans);
         Channel::spawn(command)
     }

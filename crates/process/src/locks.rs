@@ -27,9 +27,14 @@ impl IdLocks {
         T: Send + 'static,
         F: Future<Output = Result<T>> + Send + 'static,
     {
-        let (turn, cancel) = (self.lock(spec.get_id()).await, spec.get_cancel().child());
-        let (_if_dropped, work) = (cancel.on_drop(), work(spec.clone().cancel_with(cancel)));
-        let task = tokio::spawn(async move { (work.await, turn).0 });
+        let turn = self.lock(spec.get_id()).await;
+        let cancel = spec.get_cancel().child();
+        let _cancel_if_dropped = cancel.on_drop();
+        let work = work(spec.clone().cancel_with(cancel));
+        let task = tokio::spawn(async move {
+            let _turn = turn;
+            work.await
+        });
         task.await.map_err(|error| Error::other("the provider stopped short").with_source(error))?
     }
 }

@@ -44,13 +44,14 @@ impl Residents {
         let (Resident { input, output }, first) = match self.take().await {
             Some(resident) => (resident, Vec::new()),
             None => {
-                let (Channel { input, output, .. }, token) = (transport.open_for(Reader::Eager).await?, new_token());
+                let Channel { input, output, .. } = transport.open_for(Reader::Eager).await?;
+                let token = new_token();
                 let script = Script::new(include_str!("sh/resident.sh")).var("sf_token", &token).var("sf_boot", BOOT);
                 (Resident { input, output: Output::new(output, token) }, script.line())
             }
         };
-        let (input, order) = (Arc::new(Mutex::new(Some(input))), [first, output.order("run")].concat().into());
-        let lent = Lent { input: input.clone(), order };
+        let input = Arc::new(Mutex::new(Some(input)));
+        let lent = Lent { input: input.clone(), order: [first, output.order("run")].concat().into() };
         Ok(Channel::new(lent, Turn { input, output: Some(output), home: Arc::downgrade(self) }))
     }
 
@@ -148,7 +149,9 @@ impl Drop for Turn {
         locked(&home.0).push(AbortOnDropHandle::new(settling));
         runtime.spawn(async move {
             tokio::time::sleep(IDLE).await;
-            later.upgrade().inspect(|home| locked(&home.0).retain(|kept| kept.abort_handle().id() != id));
+            if let Some(home) = later.upgrade() {
+                locked(&home.0).retain(|kept| kept.abort_handle().id() != id);
+            }
         });
     }
 }

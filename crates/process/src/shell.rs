@@ -16,7 +16,7 @@ use crate::{Channel, Reader, Script, Transport};
 /// The most that [`Shell::run`] accepts on stdout.
 pub(crate) const MAX_ANSWER: u64 = 64 * 1024 * 1024;
 /// Above this, an input is offered to [`Transport::store`].
-const LARGE_INPUT: u64 = 256 * 1024;
+pub(crate) const LARGE_INPUT: u64 = 256 * 1024;
 const READ_STORED: &str = r#"
     [ -r "$sf_stored" ] || sf_fail transport "a transfer did not arrive"
     exec <"$sf_stored"
@@ -103,17 +103,19 @@ impl Shell {
 
     /// Starts a shell that needs no end of input.
     pub(crate) async fn open(&self, reader: Reader) -> Result<Channel> {
-        match self.takes_turns(reader) {
-            true => self.residents.open(&*self.transport).await,
-            false => self.transport.open_for(reader).await,
+        if self.takes_turns(reader) {
+            self.residents.open(&*self.transport).await
+        } else {
+            self.transport.open_for(reader).await
         }
     }
 
     /// Defines `sf_linger` for a shell from [`open`](Self::open), whose stdin stays open until its output has been read.
     pub(crate) fn linger_until_read(&self, reader: Reader) -> &'static str {
-        match self.transport.quirks().cuts_output && !self.takes_turns(reader) {
-            true => "sf_linger() { cat >/dev/null; }",
-            false => "sf_linger() { :; }",
+        if self.transport.quirks().cuts_output && !self.takes_turns(reader) {
+            "sf_linger() { cat >/dev/null; }"
+        } else {
+            "sf_linger() { :; }"
         }
     }
 }

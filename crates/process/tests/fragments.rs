@@ -9,8 +9,9 @@ use std::path::{Path, PathBuf};
 
 type Names = BTreeSet<String>;
 
-/// What every shell has.
-const STANDARD: [&str; 8] = ["_", "BASH_ENV", "BASH_VERSINFO", "HOME", "IFS", "PATH", "PWD", "SHELLOPTS"];
+/// What every shell has, and what every task is given.
+const STANDARD: [&str; 9] =
+    ["_", "BASH_ENV", "BASH_VERSINFO", "HOME", "IFS", "PATH", "PWD", "SANDFAN_PREFIX", "SHELLOPTS"];
 /// What a header may list beside variables.
 const KEYWORDS: [&str; 2] = ["arguments", "none"];
 const OWN_SHELL: &str = "# It is the main program of a shell of its own.";
@@ -137,8 +138,8 @@ impl Fragment {
     fn shares_its_shell(&self, rust: &str) -> bool {
         let has_only_functions = words(&self.parts().0).is_empty();
         let is_joined = rust.match_indices(&format!("/{}.sh\")", self.name)).any(|(index, _)| {
-            let call = rust[..index].rsplit_once("(include_str!").map_or("", |(call, _)| call);
-            ["then", "Script::new", "_script"].iter().any(|name| call.ends_with(name))
+            let call = rust[..index].rsplit_once("include_str!").map_or("", |(call, _)| call);
+            ["then(", "Script::new(", "_script("].iter().any(|name| call.ends_with(name))
         });
         has_only_functions || (is_joined && !self.text.contains(OWN_SHELL))
     }

@@ -97,6 +97,7 @@ sf_check_out() (
     sf_git clean -qffd || exit
   elif [ -n "$sf_used" ]; then
     echo extras
+    : >"$sf_state/run/has-extras"
   fi
   if [ -z "$sf_path" ]; then
     if [ -n "$sf_used" ]; then sf_note_ignored; else : >"$sf_state/ignored"; fi || exit
@@ -112,4 +113,5 @@ while sf_from=$sf_parcel/$sf_number; [ -d "$sf_from" ]; do
   sf_check_out "$sf_number" || sf_fail other "cannot check the code out"
   sf_number=$((sf_number + 1))
 done
-mv "$sf_parcel/0/refs" "$sf_state/refs" && mv "$sf_parcel/0/commit" "$sf_state/base" && cd / && rm -rf "$sf_parcel"
+mv "$sf_parcel/0/refs" "$sf_state/refs" && mv "$sf_parcel/0/commit" "$sf_state/base" && cd / || exit
+[ -d "$sf_parcel/included" ] || rm -rf "$sf_parcel"

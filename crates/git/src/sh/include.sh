@@ -1,10 +1,9 @@
-# Unpacks ignored files that the user asked for, and notes them so that no diff takes them in.
-# Inputs: sf_work sf_state sf_size
-sf_parcel=$sf_state/run/parcel
-mkdir -p "$sf_parcel" && cd "$sf_parcel" && head -c "$sf_size" | tar -xmf - || sf_fail other "cannot unpack included files"
-[ -e end ] || sf_fail transport "included files were cut short on their way"
-mv list "$sf_state/included" || exit
-cat exclude >>"$sf_state/git/info/exclude" || exit
-cd "$sf_work" && tar -xpmf "$sf_parcel/files.tar" || exit
-[ ! -s "$sf_parcel/regular" ] || xargs -0 touch -r "$sf_state/started" -- <"$sf_parcel/regular" || exit
-cat "$sf_state/included" >>"$sf_state/ignored" && rm -rf "$sf_parcel"
+# Puts in place the ignored files that the user asked for, and notes them so that no diff takes them in.
+# code_in.sh has unpacked them with the code.
+# Inputs: sf_work sf_state
+sf_from=$sf_state/run/parcel/included
+mv "$sf_from/list" "$sf_state/included" || exit
+cat "$sf_from/exclude" >>"$sf_state/git/info/exclude" || exit
+cd "$sf_work" && tar -xpmf "$sf_from/files.tar" || exit
+[ ! -s "$sf_from/regular" ] || xargs -0 touch -r "$sf_state/started" -- <"$sf_from/regular" || exit
+cat "$sf_state/included" >>"$sf_state/ignored" && rm -rf "$sf_state/run/parcel"

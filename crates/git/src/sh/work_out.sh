@@ -1,5 +1,6 @@
 # Captures the work, and prints what `wc -c` says of some files, an empty line, then those files.
 # Inputs: GIT_DIR sf_token sf_work sf_state sf_tab sf_max_transfer sf_want_patch sf_set_aside sf_aside_since sf_keep_ignored
+# Inputs: sf_reports_seen
 # Outputs: sf_tmp sf_included sf_base sf_head sf_result sf_tree sf_files_deleted sf_max_size sf_artifacts
 
 sf_tmp=$sf_state/run/diff.$sf_token
@@ -106,7 +107,8 @@ sf_find_encrypted() {
     sf_git --literal-pathspecs reset -q "$sf_base" --pathspec-from-file="$sf_tmp/encrypted" --pathspec-file-nul
 }
 
-for sf_file in files patch pack touched included encrypted ignored pointers worktrees; do : >"$sf_tmp/$sf_file"; done
+for sf_file in reports files patch pack touched included encrypted ignored pointers worktrees; do : >"$sf_tmp/$sf_file"; done
+[ -z "$sf_reports_seen" ] || sf_print_reports >"$sf_tmp/reports" || exit
 sf_find_worktrees || exit
 sf_head=$(sf_stage) || exit
 export GIT_INDEX_FILE="$sf_tmp/index"
@@ -142,7 +144,7 @@ fi
 if [ -e "$sf_state/lacks-filters" ]; then sf_filters=lacks_filters; else sf_filters=has_filters; fi
 { echo "$sf_base $sf_result $sf_tree $sf_ancestry $sf_filters"; sf_unfinished; } >"$sf_tmp/facts"
 sf_store=$GIT_DIR/lfs/objects
-set -- facts large artifacts encrypted ignored rescued files patch pack touched included
+set -- facts reports large artifacts encrypted ignored rescued files patch pack touched included
 if [ "$sf_result" != "$sf_base" ]; then
   sf_diff() {
     sf_git diff-tree -r --no-renames --no-ext-diff --no-textconv --ignore-submodules=none "$@" "$sf_base" "$sf_tree"

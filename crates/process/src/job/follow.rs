@@ -1,4 +1,4 @@
-//! Reads a job's spools by offset, over as many connections as it takes.
+//! Reads a job's output by offset, and its workspace's reports by number, over as many connections as it takes.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -9,29 +9,22 @@ use futures::{StreamExt, TryStreamExt};
 use sandfan_core::{Chunk, Error, ErrorKind, JobEnd, JobEvent, JobEvents, Offsets, Result};
 
 use super::{SpooledJob, parse_end};
-use crate::Reader;
 use crate::call::Call;
 use crate::frames::{Deframer, garbled};
 use crate::shell::{backoff, drain, may_pass};
+use crate::{Reader, Script, reports};
 
 /// How often to look again for output that an ended job's spooler has yet to write. The pauses
 /// grow, and add up to about a minute.
 const MAX_LOOKS: u32 = 110;
 
-/// Counts failed connections, and forgets them when one works.
-struct Patience(ExponentialBackoff);
-
-impl Patience {
-    fn new() -> Self {
-        Self(backoff().build())
+/// Pauses before another try, or gives `error` back.
+async fn pause_or_fail(pauses: &mut ExponentialBackoff, error: Error) -> Result<()> {
+    match pauses.next() {
+        Some(pause) if may_pass(&error) => tokio::time::sleep(pause).await,
+        _ => return Err(error),
     }
-
-    /// Pauses before another try, or gives `error` back.
-    async fn endure(&mut self, error: Error) -> Result<()> {
-        let pause = self.0.next().filter(|_| may_pass(&error)).ok_or(error)?;
-        tokio::time::sleep(pause).await;
-        Ok(())
-    }
+    Ok(())
 }
 
 /// A reader that was killed says nothing about the job.
@@ -41,73 +34,95 @@ fn interrupted() -> Error {
 
 pub(super) async fn wait(job: &SpooledJob) -> Result<JobEnd> {
     let script = job.script("echo; sf_await_end && cat status");
-    let mut patience = Patience::new();
+    let mut pauses = backoff().build();
     loop {
         let attempt = async {
             let mut call = job.launcher.shell.start(&job.launcher.inside(&script)).await?;
-            call.first_line().await?;
-            patience = Patience::new();
+            call.read_line().await?;
+            pauses = backoff().build();
             drain(call, 64).await.map_err(|_| interrupted())?.bytes().await
         };
         match attempt.await {
             Ok(status) => return parse_end(&String::from_utf8_lossy(&status)),
-            Err(error) => patience.endure(error).await?,
+            Err(error) => pause_or_fail(&mut pauses, error).await?,
         }
     }
 }
 
-pub(super) fn follow(job: SpooledJob, from: Offsets) -> JobEvents {
-    let blame = job.launcher.blame("follow job");
-    let follower = Follower {
-        job,
-        offsets: [from.stdout, from.stderr].map(|offset| offset.min(i64::MAX as u64 / 2)),
-        positions: [0; 2],
-        reading: None,
-        events: VecDeque::new(),
-        wrapper_gone: false,
-        finished: false,
-        looks: 0,
-        patience: Patience::new(),
-    };
-    let next = async |mut follower: Follower| {
-        while follower.events.is_empty() && !follower.finished {
-            if let Err(error) = follower.step().await {
-                follower.reading = None;
-                follower.patience.endure(error).await?;
-            }
-        }
-        Ok(follower.events.pop_front().map(|event| (event, follower)))
-    };
-    futures::stream::try_unfold(follower, next).map_err(blame).boxed()
-}
-
-struct Follower {
+pub(super) struct Follower {
     job: SpooledJob,
-    /// How much of stdout and of stderr the caller has, and how far the reading has come.
+    /// How much of stdout and of stderr the caller has.
     offsets: [u64; 2],
+    /// How far the present reading has come in each.
     positions: [u64; 2],
+    /// How many reports the caller has, if it wants any.
+    reports_seen: Option<u64>,
     reading: Option<Box<Reading>>,
     events: VecDeque<JobEvent>,
     wrapper_gone: bool,
     finished: bool,
     looks: u32,
-    patience: Patience,
+    /// The pauses after failed connections. They start over when one works.
+    pauses: ExponentialBackoff,
 }
 
 /// One run of `sh/job_follow.sh`.
 struct Reading {
     call: Call,
+    /// Whether the reports, which come first, are over.
+    is_past_reports: bool,
     spools: [Deframer; 2],
     /// For a job that had ended: how, and whether each spool could still grow.
     ended: Option<(JobEnd, [bool; 2])>,
 }
 
 impl Follower {
-    async fn step(&mut self) -> Result<()> {
-        let mut reading = match self.reading.take() {
-            Some(reading) => reading,
-            None => Box::pin(self.connect()).await?.into(),
+    pub(super) fn new(job: SpooledJob, from: Offsets, reports_seen: Option<u64>) -> Self {
+        Self {
+            job,
+            offsets: [from.stdout, from.stderr].map(|offset| offset.min(i64::MAX as u64 / 2)),
+            positions: [0; 2],
+            reports_seen,
+            reading: None,
+            events: VecDeque::new(),
+            wrapper_gone: false,
+            finished: false,
+            looks: 0,
+            pauses: backoff().build(),
+        }
+    }
+
+    pub(super) fn into_events(self) -> JobEvents {
+        let blame = self.job.launcher.blame("follow job");
+        let next = async |mut follower: Self| {
+            while follower.events.is_empty() && !follower.finished {
+                if let Err(error) = follower.step().await {
+                    pause_or_fail(&mut follower.pauses, error).await?;
+                }
+            }
+            Ok(follower.events.pop_front().map(|event| (event, follower)))
         };
+        futures::stream::try_unfold(self, next).map_err(blame).boxed()
+    }
+
+    /// Takes one step. A reading that fails is dropped, so the next step connects again.
+    async fn step(&mut self) -> Result<()> {
+        let Some(mut reading) = self.reading.take() else {
+            return Box::pin(self.connect_after(Script::default())).await;
+        };
+        if !reading.is_past_reports {
+            // The reader may be killed, which says nothing about the job.
+            let line = reading.call.read_line().await.map_err(|_| interrupted())?;
+            match (line.strip_prefix('+'), &mut self.reports_seen) {
+                (Some(report), Some(seen)) => {
+                    *seen += 1;
+                    self.events.push_back(JobEvent::Report(report.into()));
+                }
+                _ => reading.is_past_reports = true,
+            }
+            self.reading = Some(reading);
+            return Ok(());
+        }
         match reading.call.next().await? {
             Some(Chunk::Stdout(bytes)) => self.emit(0, reading.spools[0].push(bytes)?),
             Some(Chunk::Stderr(bytes)) => self.emit(1, reading.spools[1].push(bytes)?),
@@ -124,14 +139,19 @@ impl Follower {
         Ok(())
     }
 
-    async fn connect(&mut self) -> Result<Reading> {
-        let script = self.job.script("").step(include_str!("../sh/job_follow.sh"));
-        let script = script
+    /// Starts a reading, on a channel that runs `first` before it.
+    pub(super) async fn connect_after(&mut self, first: Script) -> Result<()> {
+        let launcher = &self.job.launcher;
+        let printer = self.reports_seen.map(|seen| reports::printer(launcher, seen)).unwrap_or_default();
+        let script = first
+            .join(&printer)
+            .join(&self.job.script(""))
+            .step(include_str!("../sh/job_follow.sh"))
             .var("sf_out", self.offsets[0].to_string())
             .var("sf_err", self.offsets[1].to_string())
             .flag("sf_over", self.wrapper_gone);
-        let mut call = self.job.launcher.shell.start_for(Reader::Resumable, &self.job.launcher.inside(&script)).await?;
-        let line = call.first_line().await?;
+        let mut call = launcher.shell.start_for(Reader::Resumable, &launcher.inside(&script)).await?;
+        let line = call.read_line().await?;
         let (token, starts, ended) = match line.splitn(6, ' ').collect::<Vec<_>>()[..] {
             [token, out, err, "live"] => (token, [out, err], None),
             [token, out, err, out_spool, err_spool, status] => {
@@ -141,8 +161,10 @@ impl Follower {
         };
         let [Ok(out), Ok(err)] = starts.map(str::parse) else { return Err(garbled()) };
         self.positions = [out, err];
-        self.patience = Patience::new();
-        Ok(Reading { call, spools: [Deframer::in_data(token), Deframer::in_data(token)], ended })
+        self.pauses = backoff().build();
+        let spools = [Deframer::in_data(token), Deframer::in_data(token)];
+        self.reading = Some(Box::new(Reading { call, is_past_reports: false, spools, ended }));
+        Ok(())
     }
 
     /// Decides what to do when a reading ends before both end marks have come.
@@ -156,8 +178,8 @@ impl Follower {
         };
         let growing = (0..2).any(|index| open[index] && reading.spools[index].status().is_none());
         // A lost job writes no marks, and its pids may be someone else's by now.
-        let patience = if end == JobEnd::Lost { 3 } else { MAX_LOOKS };
-        if growing && self.looks < patience {
+        let max_looks = if end == JobEnd::Lost { 3 } else { MAX_LOOKS };
+        if growing && self.looks < max_looks {
             self.looks += 1;
             tokio::time::sleep(Duration::from_millis(10) * self.looks).await;
             return Ok(());
@@ -173,7 +195,8 @@ impl Follower {
     }
 
     fn emit(&mut self, stream: usize, bytes: Bytes) {
-        let (position, offset) = (&mut self.positions[stream], &mut self.offsets[stream]);
+        let position = &mut self.positions[stream];
+        let offset = &mut self.offsets[stream];
         let known = offset.saturating_sub(*position).min(bytes.len() as u64) as usize;
         *position = position.saturating_add(bytes.len() as u64);
         *offset = (*offset).max(*position);

@@ -17,7 +17,8 @@ sf_poll_end() {
   done
 }
 
-# Waits for the job's end. Fails if the client goes away first.
+# sf_await_end [BELL]: waits for the job's end. Fails if the client goes away first, or if the bell, which
+# is open as descriptor 6, gets a line.
 sf_await_end() (
   {
     if [ ! -r "$sf_proc/self/stat" ]; then
@@ -30,9 +31,15 @@ sf_await_end() (
   sf_waiter=$!
   exec 5<&0
   { read -r _; kill -KILL "$sf_waiter"; } <&5 >/dev/null 2>&1 &
-  sf_watcher=$!
+  sf_watchers=$!
+  if [ -n "$1" ]; then
+    # The pause lets output through, however often the bell rings.
+    { read -r _; sleep 0.2 || sleep 1; kill -KILL "$sf_waiter"; } <&6 >/dev/null 2>&1 &
+    sf_watchers="$sf_watchers $!"
+  fi
   wait "$sf_waiter" 2>/dev/null
   sf_code=$?
-  kill -KILL "$sf_watcher" 2>/dev/null
+  # shellcheck disable=SC2086
+  kill -KILL $sf_watchers 2>/dev/null
   exit "$sf_code"
 )
