@@ -172,8 +172,7 @@ impl Field<'_> {
 
 impl Definition {
     pub(crate) fn parse(text: &str) -> Option<(String, Result<Self>)> {
-        let mut lines =
-            text.trim_start_matches('\u{feff}').lines().enumerate().skip_while(|(_, line)| line.trim().is_empty());
+        let mut lines = text.lines().enumerate().skip_while(|(_, line)| line.trim().is_empty());
         lines.next().filter(|(_, line)| line.trim_end() == "---")?;
         let (mut fields, mut is_closed) = (Vec::<Field>::new(), false);
         for (index, line) in lines.by_ref() {

@@ -31,7 +31,7 @@ impl Failure {
     }
 
     pub(crate) fn report(self) -> u8 {
-        note(Tone::Bad, "error:", format!("{:#}", self.error));
+        note(Tone::Bad, "error:", crate::hints::explain(&self.error));
         self.code
     }
 }

@@ -5,6 +5,7 @@ mod background;
 mod commands;
 mod display;
 mod exit;
+mod hints;
 mod output;
 mod project;
 mod signals;

@@ -52,6 +52,12 @@ pub enum Hint {
     DeclarePort,
     /// Write a starter config.
     Init,
+    /// List the workspaces.
+    ListWorkspaces,
+    /// Have the next run keep its workspaces.
+    KeepWorkspaces,
+    /// Check again with more logging.
+    LogMore,
 }
 
 impl fmt::Display for Hint {
@@ -71,6 +77,9 @@ impl fmt::Display for Hint {
             Self::Force => f.write_str("force it to go ahead"),
             Self::DeclarePort => f.write_str("name the port when the workspace is created"),
             Self::Init => f.write_str("write a starter config"),
+            Self::ListWorkspaces => f.write_str("list the workspaces"),
+            Self::KeepWorkspaces => f.write_str("have the next run keep its workspaces"),
+            Self::LogMore => f.write_str("check again with more logging"),
         }
     }
 }

@@ -1,6 +1,21 @@
-//! Helpers for showing text that came from a user or a workspace.
+//! Helpers for reading and showing text that came from a user or a workspace.
 
 use std::borrow::Cow;
+use std::fmt::Display;
+
+use crate::{Error, Result};
+
+/// Decodes a text file as editors save it: UTF-8 with or without a byte order mark, or UTF-16 with one.
+///
+/// Anything else is an error that names `file` and the line.
+pub fn decode(file: impl Display, bytes: &[u8]) -> Result<String> {
+    let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    if is_malformed {
+        let line = 1 + text.chars().take_while(|&c| c != char::REPLACEMENT_CHARACTER).filter(|&c| c == '\n').count();
+        return Err(Error::invalid(format!("{file}:{line}: this is not {}: save the file as UTF-8", encoding.name())));
+    }
+    Ok(text.into_owned())
+}
 
 /// Removes escape sequences and control characters, so that `text` cannot act on a terminal.
 ///
@@ -72,6 +87,15 @@ pub fn suggest<'a>(unknown: &str, known: impl IntoIterator<Item = &'a str>) -> S
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_byte_order_mark_chooses_the_encoding_and_malformed_text_is_refused() {
+        for bytes in [&b"\xc3\xa9"[..], b"\xef\xbb\xbf\xc3\xa9", b"\xff\xfe\xe9\0", b"\xfe\xff\0\xe9"] {
+            assert_eq!(decode("file", bytes).unwrap(), "é");
+        }
+        assert!(decode("file", b"one\ncaf\xe9\n").unwrap_err().message().starts_with("file:2: this is not UTF-8"));
+        assert!(decode("file", b"\xff\xfea").unwrap_err().message().starts_with("file:1: this is not UTF-16LE"));
+    }
 
     #[test]
     fn terminal_commands_are_removed_and_text_stays() {

@@ -82,6 +82,9 @@ pub(super) fn switch_in_settings(project: &Path) -> Option<(PathBuf, &'static st
 
 fn read(path: &Path) -> Option<Value> {
     // A repository can put a link to anything there.
-    let text = path.is_file().then(|| std::fs::read_to_string(path).ok())??;
-    serde_json::from_str(text.trim_start_matches('\u{feff}')).ok()
+    if !path.is_file() {
+        return None;
+    }
+    let text = sandfan_core::text::decode(path.display(), &std::fs::read(path).ok()?).ok()?;
+    serde_json::from_str(&text).ok()
 }

@@ -158,8 +158,7 @@ impl Ignore {
             ))
         };
         Self(
-            text.trim_start_matches('\u{feff}')
-                .lines()
+            text.lines()
                 .map(str::trim)
                 .filter(|line| !line.is_empty() && !line.starts_with('#'))
                 .filter_map(rule)
@@ -176,7 +175,10 @@ impl Ignore {
 
 /// `files` leaves out what git ignores, so that no secret of the checkout gets into an image.
 fn pack(context: &Path, files: Vec<PathBuf>, dockerfile: &Path) -> io::Result<File> {
-    let ignore = Ignore::parse(&std::fs::read_to_string(context.join(".dockerignore")).unwrap_or_default());
+    let ignore = match super::file::read_text(&context.join(".dockerignore")) {
+        Err(error) if error.kind() == sandfan_core::ErrorKind::NotFound => Ignore::parse(""),
+        text => Ignore::parse(&text.map_err(io::Error::other)?),
+    };
     let mut tar = tar::Builder::new(BufWriter::new(tempfile::tempfile()?));
     tar.follow_symlinks(false);
     tar.mode(tar::HeaderMode::Deterministic);

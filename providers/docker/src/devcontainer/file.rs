@@ -58,9 +58,9 @@ impl DevContainer {
     pub(crate) fn read(project: &Path, config: &DockerConfig) -> Result<Self> {
         let project = project.canonicalize().context(|| format!("cannot find {}", project.display()))?;
         let path = config.devcontainer_file.as_ref().map_or_else(|| find(&project), |file| Ok(project.join(file)))?;
-        let bytes = std::fs::read(&path).context(|| format!("cannot read {}", path.display()))?;
+        let text = read_text(&path)?;
         let placed = |error: Error| Error::new(error.kind(), format!("{}: {error:#}", path.display()));
-        Self::parse(&String::from_utf8_lossy(&bytes), &project, &path, config).map_err(placed)
+        Self::parse(&text, &project, &path, config).map_err(placed)
     }
 
     fn parse(text: &str, project: &Path, path: &Path, config: &DockerConfig) -> Result<Self> {
@@ -128,11 +128,15 @@ fn find(project: &Path) -> Result<PathBuf> {
     Err(Error::invalid(format!("`devcontainer` is on, but {} has {problem}", project.display())))
 }
 
+pub(super) fn read_text(path: &Path) -> Result<String> {
+    let bytes = std::fs::read(path).context(|| format!("cannot read {}", path.display()))?;
+    sandfan_core::text::decode(path.display(), &bytes)
+}
+
 fn parse_object(text: &str) -> Result<Map<String, Value>> {
-    match jsonc_parser::parse_to_serde_value(text.trim_start_matches('\u{feff}'), &Default::default()) {
+    match jsonc_parser::parse_to_serde_value(text, &Default::default()) {
         Ok(Value::Object(object)) => Ok(object),
         Ok(_) => Err(Error::invalid("it must hold a JSON object, such as {\"image\": \"node:22\"}")),
-        Err(_) if text.contains('\0') => Err(Error::invalid("this is not UTF-8: save the file as UTF-8")),
         Err(error) => Err(Error::invalid(one_line(error.to_string(), 300))),
     }
 }
@@ -200,6 +204,18 @@ mod tests {
     }
 
     #[test]
+    fn a_file_may_have_a_byte_order_mark_and_must_not_be_malformed() {
+        let project = tempfile::tempdir().unwrap();
+        let read = |bytes: &[u8]| {
+            std::fs::write(project.path().join(".devcontainer.json"), bytes).unwrap();
+            DevContainer::read(project.path(), &DockerConfig::default())
+        };
+        read(b"\xef\xbb\xbf{\"image\": \"x\"}").unwrap();
+        let error = read(b"{\"image\": \"x\",\n\"remoteUser\": \"ren\xe9\"}").unwrap_err();
+        assert!(error.message().contains(".devcontainer.json:2: this is not UTF-8"), "{error}");
+    }
+
+    #[test]
     fn an_error_names_its_line_or_its_key() {
         let cases = [
             ("{\n\"image\": }", "line 2"),
@@ -207,7 +223,6 @@ mod tests {
             (r#"{"image": 3}"#, "`image` is wrong"),
             (r#"{"build": {"dockerfile": "D", "args": {"A": []}}}"#, "`build.args.A` must be text"),
             (r#"{"image": "x", "userEnvProbe": "login"}"#, "`userEnvProbe` is wrong"),
-            ("{\"image\": \"x\", \"remoteUser\": \"ren\u{fffd}\"}", "`remoteUser` is not UTF-8"),
         ];
         for (text, complaint) in cases {
             let error = parse(text).unwrap_err();

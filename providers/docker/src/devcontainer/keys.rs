@@ -25,10 +25,6 @@ impl Keys {
 
     pub(super) fn take<T: DeserializeOwned>(&mut self, key: &str) -> Result<Option<T>> {
         let Some(value) = self.values.remove(key) else { return Ok(None) };
-        // Bytes that are not UTF-8 do no harm in a comment, or in a key that we do not use.
-        if value.to_string().contains(char::REPLACEMENT_CHARACTER) {
-            return Err(self.fault(key, "is not UTF-8: save the file as UTF-8"));
-        }
         serde_json::from_value(value).map_err(|error| self.fault(key, &format!("is wrong: {error}")))
     }
 

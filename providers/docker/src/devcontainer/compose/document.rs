@@ -3,12 +3,12 @@
 use std::path::{Path, PathBuf};
 
 use sandfan_core::text::one_line;
-use sandfan_core::{Context, Error, Result};
+use sandfan_core::{Error, Result};
 use serde_json::{Map, Value, json};
 use yaml_rust2::scanner::{Scanner, TokenType};
 use yaml_rust2::{Yaml, YamlLoader};
 
-use crate::devcontainer::file::inside;
+use crate::devcontainer::file::{inside, read_text};
 
 /// Aliases of aliases can make a few lines fill the memory.
 const MAX_ALIASES: usize = 20;
@@ -17,8 +17,7 @@ const MAX_ALIASES: usize = 20;
 pub(super) fn read(project: &Path, files: &[PathBuf]) -> Result<Map<String, Value>> {
     let mut document = Map::new();
     for path in files {
-        let text =
-            std::fs::read_to_string(inside(project, path)?).context(|| format!("cannot read {}", path.display()))?;
+        let text = read_text(&inside(project, path)?)?;
         let placed = |error: Error| Error::invalid(format!("{}: {}", path.display(), error.message()));
         merge(&mut document, parse(&text).map_err(placed)?);
     }
@@ -26,7 +25,6 @@ pub(super) fn read(project: &Path, files: &[PathBuf]) -> Result<Map<String, Valu
 }
 
 fn parse(text: &str) -> Result<Map<String, Value>> {
-    let text = text.trim_start_matches('\u{feff}');
     if Scanner::new(text.chars()).filter(|token| matches!(token.1, TokenType::Alias(_))).count() > MAX_ALIASES {
         return Err(Error::invalid(format!(
             "it has more than {MAX_ALIASES} aliases: give the service a file of its own"
