@@ -212,7 +212,7 @@ pub(crate) struct Wait {
     #[arg(long)]
     pub(crate) reports: bool,
     /// Give up after this long, and exit with 124: 90s, 30m, or seconds.
-    #[arg(long, value_parser = patience)]
+    #[arg(long, value_parser = duration_or_seconds)]
     pub(crate) timeout: Option<Duration>,
     /// Count only what has happened since the `wait` that printed this cursor.
     #[arg(long, value_name = "CURSOR")]
@@ -220,7 +220,7 @@ pub(crate) struct Wait {
 }
 
 /// As with timeout(1), a bare number is seconds.
-fn patience(text: &str) -> sandfan::Result<Duration> {
+fn duration_or_seconds(text: &str) -> sandfan::Result<Duration> {
     let seconds = text.trim_end_matches('s').parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     seconds.map_or_else(|| parse_duration(text), Ok)
 }
@@ -305,7 +305,7 @@ pub(crate) struct Gc {
     #[arg(long, value_delimiter = ',', value_name = "KIND")]
     pub(crate) include: Vec<Spared>,
     /// Also drop the logs of runs older than this: 12h, 30d. Artifacts stay.
-    #[arg(long, value_name = "AGE", value_parser = patience)]
+    #[arg(long, value_name = "AGE", value_parser = duration_or_seconds)]
     pub(crate) older_than: Option<Duration>,
     /// Also drop task branches whose work is in HEAD.
     #[arg(long)]

@@ -21,7 +21,9 @@ pub(crate) fn start() -> Exit {
         let mut child =
             command.arg("--as-background").args(std::env::args_os().skip(1)).stdout(Stdio::piped()).spawn()?;
         let mut said = Vec::new();
-        child.stdout.take().map(|mut pipe| pipe.read_to_end(&mut said)).transpose()?;
+        if let Some(mut pipe) = child.stdout.take() {
+            pipe.read_to_end(&mut said)?;
+        }
         let code = match said.pop_if(|last| *last == LEFT) {
             Some(_) => exit::SUCCESS,
             None => child.wait()?.code().map_or(exit::FAILED, |code| code as u8),

@@ -6,15 +6,18 @@ mod summary;
 
 use std::collections::HashSet;
 use std::io::IsTerminal;
+use std::time::Duration;
 
 use futures::{FutureExt, StreamExt};
-use sandfan::runner::{Event, Phase, Run, RunState, TaskStatus};
+use sandfan::runner::{Event, Phase, Run, RunState, StoredRun, TaskStatus};
 use sandfan::text::{counted, one_line};
 
 use self::board::Board;
 pub(crate) use self::steps::Steps;
-pub(crate) use self::summary::{Document, changes, cost, dollars, print_state, summarise, tail, time};
-use crate::output::{Tone, note};
+pub(crate) use self::summary::{Document, changes, cost, dollars, print_state, summarise, tail, time, transcript};
+use crate::output::{Tone, note, warn};
+
+const TICK: Duration = Duration::from_millis(200);
 
 fn tone(status: TaskStatus) -> Tone {
     match status {
@@ -27,23 +30,28 @@ fn tone(status: TaskStatus) -> Tone {
 
 /// A time in milliseconds since 1970, as the user's clock shows it.
 fn clock(millis: i64) -> String {
-    let zoned = |time: jiff::Timestamp| time.to_zoned_datetime(jiff::tz::TimeZone::system());
-    let (then, now) =
-        (zoned(jiff::Timestamp::from_millisecond(millis).unwrap_or_default()), zoned(jiff::Timestamp::now()));
-    then.strftime(if then.date() == now.date() { "%H:%M:%S" } else { "%b %-d %H:%M" }).to_string()
+    let local = |time: jiff::Timestamp| time.to_zoned_datetime(jiff::tz::TimeZone::system());
+    let then = local(jiff::Timestamp::from_millisecond(millis).unwrap_or_default());
+    let is_today = then.date() == local(jiff::Timestamp::now()).date();
+    then.strftime(if is_today { "%H:%M:%S" } else { "%b %-d %H:%M" }).to_string()
 }
 
-/// Returns whether the runner has died. `is_live` must have been asked before the state was read.
+/// Reads a run's state, and warns if its runner has died.
+pub(crate) fn read_state(run: &StoredRun) -> sandfan::Result<RunState> {
+    let is_live = run.is_live();
+    run.state().inspect(|state| _ = warn_if_dead(is_live, state))
+}
+
+/// Returns whether the runner has died. `is_live` must have been asked before the state was read, or else a run
+/// that ends in between seems dead.
 pub(crate) fn warn_if_dead(is_live: bool, state: &RunState) -> bool {
     let is_dead = !is_live && !state.ended;
     if is_dead {
         let by = state.tasks.iter().filter_map(|task| task.collect_by).min();
         let by = by.map(|by| format!(" (do so by {}, when a workspace may expire)", clock(by))).unwrap_or_default();
-        let fix = format!(
-            "`sandfan resume {0}` goes on with it{by}, and `sandfan cancel {0}` saves its work and ends it",
-            state.run
-        );
-        note(Tone::Warning, "warning:", format!("the runner of this run has died; {fix}"));
+        let resume = format!("`sandfan resume {}` goes on with it{by}", state.run);
+        let cancel = format!("`sandfan cancel {}` saves its work and ends it", state.run);
+        warn(format!("the runner of this run has died; {resume}, and {cancel}"));
     }
     is_dead
 }
@@ -61,77 +69,94 @@ pub(crate) fn first_notices(run: &mut Run) {
 
 /// Shows the run's events on stderr until it ends.
 pub(crate) async fn watch(run: Run) -> RunState {
+    let is_capable = std::io::stderr().is_terminal() && std::env::var_os("TERM").is_some_and(|term| term != "dumb");
     let steps = Steps::default();
-    tokio::select! {
-        state = show_events(run, &steps) => state,
-        never = steps.show() => match never {},
-    }
+    let screen = Screen { board: is_capable.then(Board::new), steps: steps.clone(), warnings: HashSet::new() };
+    steps.show_during(screen.follow(run)).await
 }
 
-async fn show_events(mut run: Run, steps: &Steps) -> RunState {
-    let is_capable = std::env::var_os("TERM").is_some_and(|term| term != "dumb");
-    let mut board = (std::io::stderr().is_terminal() && is_capable).then(Board::new);
-    // Every task of a run gets the same warnings about the code.
-    let mut said = HashSet::new();
-    while let Some(event) = run.next().await {
-        if let Event::Phase { task, .. } | Event::TaskEnded { task, .. } | Event::TaskRetried { task, .. } = &event {
-            steps.end(&format!("[{task}]"));
+struct Screen {
+    board: Option<Board>,
+    steps: Steps,
+    /// Those that have been shown. Every task of a run gets the same ones about the code.
+    warnings: HashSet<String>,
+}
+
+impl Screen {
+    async fn follow(mut self, mut run: Run) -> RunState {
+        let mut ticks = tokio::time::interval(TICK);
+        loop {
+            let event = tokio::select! {
+                event = run.next() => event,
+                _ = ticks.tick() => {
+                    if let Some(board) = &self.board {
+                        board.tick();
+                    }
+                    continue;
+                }
+            };
+            let Some(event) = event else { break };
+            if let Some(board) = &mut self.board {
+                board.update(&event);
+            }
+            self.show(run.stored().id(), event);
         }
-        let line = match &event {
-            Event::RunStarted { tasks, base, .. } => {
-                let count = counted(tasks.len(), "task");
-                Some((Tone::Plain, "run".into(), format!("{}: {count} from {:.7}", run.stored().id(), base)))
-            }
-            Event::RunResumed { tasks, .. } => {
-                let left = match tasks.len() {
-                    0 => "nothing is left to do".into(),
-                    count => format!("{count} of its tasks to go on with"),
-                };
-                Some((Tone::Plain, "run".into(), format!("{}: {left}", run.stored().id())))
-            }
-            Event::Expires { task, by, .. } if said.insert("expires".into()) => {
-                let risk = "its workspace cannot wait to be collected, so if this runner dies";
-                let fix = format!("run `sandfan resume` by {}", clock(*by));
-                Some((Tone::Warning, format!("[{task}] note:"), format!("{risk}, {fix}")))
-            }
-            Event::TaskRetried { task, provider, outcome, .. } => {
-                let reason = outcome.error.as_deref().unwrap_or_default();
-                Some((Tone::Warning, format!("[{task}]"), format!("{reason}; trying `{provider}` next")))
-            }
-            Event::Notice { task, text, .. } if said.insert(text.clone()) => Some((
-                Tone::Warning,
-                task.as_ref().map_or("note:".into(), |task| format!("[{task}] note:")),
-                text.clone(),
-            )),
-            Event::TaskEnded { task, outcome, .. } => {
-                let reason = outcome.error.as_ref().map(|error| format!(": {error}")).unwrap_or_default();
-                Some((tone(outcome.status), format!("[{task}]"), format!("{}{reason}", outcome.status)))
-            }
-            Event::Report(report) => {
-                Some((Tone::Good, format!("[{}] report:", report.task), one_line(&report.title, 200)))
-            }
-            Event::Waiting { task, until, .. } => {
-                Some((Tone::Warning, format!("[{task}]"), format!("rate limited, and waits until {}", clock(*until))))
-            }
-            _ if board.is_some() => None,
-            Event::TaskStarted { task, .. } => Some((Tone::Plain, format!("[{task}]"), "started".into())),
-            Event::TaskResumed { task, .. } => Some((Tone::Plain, format!("[{task}]"), "resumed".into())),
-            Event::Phase { task, phase: phase @ (Phase::Prepare | Phase::Verify), .. } => {
-                Some((Tone::Plain, format!("[{task}]"), phase.to_string()))
-            }
-            Event::Progress { task, text, .. } => {
-                steps.begin(format!("[{task}]"), text.clone());
-                None
-            }
-            Event::Activity { task, text, .. } => Some((Tone::Plain, format!("[{task}]"), text.clone())),
-            _ => None,
-        };
-        let say = line.map(|(tone, label, text)| move || note(tone, &label, text));
-        match &mut board {
-            Some(board) => board.update(&event, say),
-            None => say.into_iter().for_each(|say| say()),
+        drop(self);
+        run.wait().await
+    }
+
+    fn say(&self, tone: Tone, label: &str, text: impl AsRef<str>) {
+        match &self.board {
+            Some(board) => board.above(|| note(tone, label, text)),
+            None => note(tone, label, text),
         }
     }
-    drop(board);
-    run.wait().await
+
+    fn show(&mut self, run: &str, event: Event) {
+        if let Event::Phase { task, .. } | Event::TaskEnded { task, .. } | Event::TaskRetried { task, .. } = &event {
+            self.steps.end(&format!("[{task}]"));
+        }
+        match event {
+            Event::RunStarted { tasks, base, .. } => {
+                self.say(Tone::Plain, "run", format!("{run}: {} from {base:.7}", counted(tasks.len(), "task")));
+            }
+            Event::RunResumed { tasks, .. } => match tasks.len() {
+                0 => self.say(Tone::Plain, "run", format!("{run}: nothing is left to do")),
+                count => self.say(Tone::Plain, "run", format!("{run}: {count} of its tasks to go on with")),
+            },
+            Event::Expires { task, by, .. } if self.warnings.insert("expires".into()) => {
+                let risk = "its workspace cannot wait to be collected, so if this runner dies";
+                let text = format!("{risk}, run `sandfan resume` by {}", clock(by));
+                self.say(Tone::Warning, &format!("[{task}] note:"), text);
+            }
+            Event::TaskRetried { task, provider, outcome, .. } => {
+                let reason = outcome.error.unwrap_or_default();
+                self.say(Tone::Warning, &format!("[{task}]"), format!("{reason}; trying `{provider}` next"));
+            }
+            Event::Notice { task, text, .. } if self.warnings.insert(text.clone()) => {
+                self.say(Tone::Warning, &task.map_or("note:".into(), |task| format!("[{task}] note:")), text);
+            }
+            Event::TaskEnded { task, outcome, .. } => {
+                let reason = outcome.error.map(|error| format!(": {error}")).unwrap_or_default();
+                self.say(tone(outcome.status), &format!("[{task}]"), format!("{}{reason}", outcome.status));
+            }
+            Event::Report(report) => {
+                self.say(Tone::Good, &format!("[{}] report:", report.task), one_line(&report.title, 200));
+            }
+            Event::Waiting { task, until, .. } => {
+                let text = format!("rate limited, and waits until {}", clock(until));
+                self.say(Tone::Warning, &format!("[{task}]"), text);
+            }
+            // The board shows the rest.
+            _ if self.board.is_some() => {}
+            Event::TaskStarted { task, .. } => self.say(Tone::Plain, &format!("[{task}]"), "started"),
+            Event::TaskResumed { task, .. } => self.say(Tone::Plain, &format!("[{task}]"), "resumed"),
+            Event::Phase { task, phase: phase @ (Phase::Prepare | Phase::Verify), .. } => {
+                self.say(Tone::Plain, &format!("[{task}]"), phase.to_string());
+            }
+            Event::Progress { task, text, .. } => self.steps.begin(format!("[{task}]"), text),
+            Event::Activity { task, text, .. } => self.say(Tone::Plain, &format!("[{task}]"), text),
+            _ => {}
+        }
+    }
 }

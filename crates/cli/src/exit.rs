@@ -2,7 +2,8 @@
 
 use sandfan::Error;
 
-use crate::output::{Tone, note};
+use crate::hints::explain;
+use crate::output::complain;
 
 pub(crate) const SUCCESS: u8 = 0;
 /// Something did not succeed.
@@ -19,6 +20,10 @@ pub(crate) const BROKEN_PIPE: u8 = 141;
 
 pub(crate) type Exit = Result<u8, Failure>;
 
+pub(crate) fn success_if(went_well: bool) -> Exit {
+    Ok(if went_well { SUCCESS } else { FAILED })
+}
+
 #[derive(Debug)]
 pub(crate) struct Failure {
     pub(crate) code: u8,
@@ -31,7 +36,7 @@ impl Failure {
     }
 
     pub(crate) fn report(self) -> u8 {
-        note(Tone::Bad, "error:", crate::hints::explain(&self.error));
+        complain(explain(&self.error));
         self.code
     }
 }

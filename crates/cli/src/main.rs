@@ -13,20 +13,12 @@ mod signals;
 use std::process::ExitCode;
 
 use clap::Parser;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use sandfan::Context;
 use tracing_subscriber::EnvFilter;
 
-/// Commands inherit the limit, and some close every descriptor up to it.
+/// A running task holds about ten descriptors, and the usual soft limit is 1,024. It goes no higher than this,
+/// because commands inherit it, and some close every descriptor up to it.
 const MAX_FILES: u64 = 65_536;
-
-/// A running task holds about ten descriptors, and the usual soft limit is 1,024.
-fn raise_file_limit() {
-    let files = getrlimit(Resource::Nofile);
-    // macOS refuses more than 10,240, whatever the hard limit.
-    let wanted = [MAX_FILES, 10_240].map(|count| files.maximum.map_or(count, |most| count.min(most)));
-    let mut higher = wanted.into_iter().filter(|&count| files.current.is_some_and(|current| current < count));
-    higher.any(|count| setrlimit(Resource::Nofile, Rlimit { current: Some(count), ..files }).is_ok());
-}
 
 fn start_tracing(verbosity: u8) {
     let ours = ["sandfan=warn", "sandfan=info", "sandfan=debug"][usize::from(verbosity.min(2))];
@@ -36,18 +28,17 @@ fn start_tracing(verbosity: u8) {
     logger.with_env_filter(EnvFilter::new(filter)).init();
 }
 
+fn run(args: args::Args) -> exit::Exit {
+    let runtime = tokio::runtime::Runtime::new().context(|| "cannot start")?;
+    let exit = runtime.block_on(commands::dispatch(args));
+    // A thread may be stuck reading stdin, and must not keep us from exiting.
+    runtime.shutdown_background();
+    exit
+}
+
 fn main() -> ExitCode {
     let args = args::Args::parse();
     start_tracing(args.verbose);
-    raise_file_limit();
-    let runtime = match tokio::runtime::Runtime::new() {
-        Ok(runtime) => runtime,
-        Err(error) => {
-            return exit::Failure::from(sandfan::Error::other("cannot start").with_source(error)).report().into();
-        }
-    };
-    let code = runtime.block_on(commands::dispatch(args)).unwrap_or_else(exit::Failure::report);
-    // A thread may be stuck reading stdin, and must not keep us from exiting.
-    runtime.shutdown_background();
-    code.into()
+    rlimit::increase_nofile_limit(MAX_FILES).ok();
+    run(args).unwrap_or_else(exit::Failure::report).into()
 }

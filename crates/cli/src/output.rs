@@ -37,6 +37,19 @@ pub(crate) fn note(tone: Tone, label: &str, text: impl AsRef<str>) {
     anstream::stderr().write_all(labelled.as_bytes()).ok();
 }
 
+pub(crate) fn warn(text: impl AsRef<str>) {
+    note(Tone::Warning, "warning:", text);
+}
+
+pub(crate) fn complain(text: impl AsRef<str>) {
+    note(Tone::Bad, "error:", text);
+}
+
+/// Suggests what to type next.
+pub(crate) fn next(text: impl AsRef<str>) {
+    note(Tone::Plain, "next:", text);
+}
+
 /// Writes a line to stdout.
 pub(crate) fn print(text: impl AsRef<str>) {
     writeln!(std::io::stdout(), "{}", printable(text.as_ref())).ok();
@@ -45,18 +58,24 @@ pub(crate) fn print(text: impl AsRef<str>) {
 /// JSON escapes the control characters below 32; this also escapes the others that a terminal obeys.
 fn safe_json(json: &str) -> String {
     let is_safe = |char: char| char.is_ascii_graphic() || !printable(char.encode_utf8(&mut [0; 4])).is_empty();
-    json.chars().fold(String::new(), |mut safe, char| {
+    let mut safe = String::new();
+    for char in json.chars() {
         if is_safe(char) {
-            safe.push(char)
+            safe.push(char);
         } else {
-            safe += &format!("\\u{:04x}", char as u32)
+            safe += &format!("\\u{:04x}", char as u32);
         }
-        safe
-    })
+    }
+    safe
 }
 
 pub(crate) fn print_json(value: &impl serde::Serialize) {
     writeln!(std::io::stdout(), "{}", safe_json(&serde_json::to_string_pretty(value).unwrap_or_default())).ok();
+}
+
+/// Prints a command's result: `document` with `--json`, and otherwise `text`.
+pub(crate) fn print_result(json: bool, document: &impl serde::Serialize, text: impl AsRef<str>) {
+    if json { print_json(document) } else { print(text) }
 }
 
 pub(crate) fn json_line(value: &impl serde::Serialize) -> String {
@@ -68,17 +87,20 @@ pub(crate) fn print_table<const N: usize>(header: [&str; N], rows: impl IntoIter
     let mut table = comfy_table::Table::new();
     table.load_style(comfy_table::presets::NOTHING).set_header(header);
     table.add_rows(rows.into_iter().map(|row| row.map(|cell| sandfan::text::one_line(cell, 4096))));
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 2));
+    }
     print(table.trim_fmt());
 }
 
 /// Prints a patch: exactly in a pipe, and with nothing that could act on a terminal on one.
 pub(crate) async fn print_patch(patch: &Payload) -> Result<()> {
-    let (mut stdout, mut chunks) = (std::io::stdout(), patch.chunks());
+    let mut stdout = std::io::stdout();
     if stdout.is_terminal() {
         write!(stdout, "{}", printable(&String::from_utf8_lossy(&patch.bytes().await?))).ok();
         return Ok(());
     }
+    let mut chunks = patch.chunks();
     while let Some(chunk) = chunks.try_next().await.context(|| "cannot read a temporary file")? {
         if !write_data(&mut stdout, &chunk)? {
             break;

@@ -32,7 +32,8 @@ impl Interrupts {
 
 /// Returns a request that the first interrupt raises. The second gives up on cleaning up.
 pub(crate) fn cancel_on_interrupt() -> Result<Cancel> {
-    let (cancel, mut interrupts) = (Cancel::new(), Interrupts::catch()?);
+    let mut interrupts = Interrupts::catch()?;
+    let cancel = Cancel::new();
     let raised = cancel.clone();
     tokio::spawn(async move {
         interrupts.next().await;

@@ -2,6 +2,7 @@
 
 mod agents;
 mod builder;
+pub(crate) mod deserializer;
 mod document;
 #[cfg(feature = "schema")]
 mod json_schema;
@@ -15,10 +16,9 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use sandfan_agents::Agent;
-use sandfan_core::text::one_line;
-use sandfan_core::{AnyProvider, Error, ErrorKind, Provider, Result};
+use sandfan_core::text::{one_line, suggest};
+use sandfan_core::{AnyProvider, Error, Provider, Result};
 use sandfan_git::Repo;
-use sandfan_runner::{Plan, PlanError, Runner};
 use toml::Spanned;
 
 use self::agents::Agents;
@@ -26,6 +26,8 @@ pub use self::builder::ConfigBuilder;
 use self::document::TaskTable;
 use self::providers::Configured;
 use self::sources::{NOWHERE, Sources};
+use crate::Project;
+use crate::runner::{Plan, PlanError, Runner};
 
 const DEFAULT_PROVIDER: &str = "worktree";
 
@@ -55,42 +57,34 @@ impl Config {
     /// Reads the [standard files](ConfigBuilder::standard_files) for the repository that holds
     /// `folder`, or for the folder itself if there is none.
     pub async fn discover(folder: impl AsRef<Path>) -> Result<Self> {
-        let project = match Repo::discover(&folder).await {
-            Ok(repo) => repo.root().to_owned(),
-            Err(error) if error.kind() == ErrorKind::NotFound => folder.as_ref().to_owned(),
-            Err(error) => return Err(error),
-        };
-        Self::builder(project).standard_files()?.build()
+        Project::discover(folder).await?.config()
     }
 
     /// The provider with this name: that of a table, or of a kind that needs no settings. Under
     /// `local_only`, one that takes code off this machine is an error.
     pub fn provider(&self, name: &str) -> Result<AnyProvider> {
-        match (self.unchecked(name)?, &self.local_only) {
-            (provider, Some(place)) if !provider.is_local() => Err(self
-                .sources
-                .error(place.clone(), format!("`local_only` forbids `{name}`, which takes code off this machine"))),
-            (provider, _) => Ok(provider),
+        let provider = self.unchecked(name)?;
+        if let Some(place) = &self.local_only
+            && !provider.is_local()
+        {
+            let message = format!("`local_only` forbids `{name}`, which takes code off this machine");
+            return Err(self.sources.error(place.clone(), message));
         }
+        Ok(provider)
     }
 
     fn unchecked(&self, name: &str) -> Result<AnyProvider> {
-        match self.providers.get(name) {
-            Some(configured) => configured.provider.clone(),
-            None => {
-                let hint = sandfan_core::text::suggest(name, self.providers.keys().map(String::as_str));
-                Err(Error::invalid(format!("there is no provider `{}`; {hint}", one_line(name, 70))))
-            }
-        }
+        let Some(configured) = self.providers.get(name) else {
+            let hint = suggest(name, self.providers.keys().map(String::as_str));
+            return Err(Error::invalid(format!("there is no provider `{}`; {hint}", one_line(name, 70))));
+        };
+        configured.provider.clone()
     }
 
     /// The name of the provider for tasks that name none: `worktree`, unless the config says otherwise.
     pub fn default_provider_name(&self) -> &str {
-        self.forced
-            .provider
-            .as_ref()
-            .or(self.defaults.provider.as_ref())
-            .map_or(DEFAULT_PROVIDER, |name| name.get_ref())
+        let name = self.forced.provider.as_ref().or(self.defaults.provider.as_ref());
+        name.map_or(DEFAULT_PROVIDER, |name| name.get_ref())
     }
 
     /// The provider with [that name](Self::default_provider_name).
@@ -99,9 +93,9 @@ impl Config {
     }
 
     fn about_default(&self, error: Error) -> Error {
-        match self.defaults.provider.as_ref().filter(|_| self.forced.provider.is_none()) {
-            Some(name) => self.sources.error(name.span(), error.message()),
-            None => error,
+        match &self.defaults.provider {
+            Some(name) if self.forced.provider.is_none() => self.sources.error(name.span(), error.message()),
+            _ => error,
         }
     }
 
@@ -125,19 +119,16 @@ impl Config {
     pub(crate) fn agents(&self) -> impl Iterator<Item = (&str, &Result<Agent>, bool)> {
         let known = self.agents.iter().map(|(name, agent)| (name.as_str(), agent));
         let is_named = |name| self.default_agent() == Some(name) || self.named_agents.iter().any(|own| own == name);
-        known
-            .chain(self.default_agent().zip(self.unknown_agent.as_ref()))
-            .map(move |(name, agent)| (name, agent, is_named(name)))
+        let unknown = self.default_agent().zip(self.unknown_agent.as_ref());
+        known.chain(unknown).map(move |(name, agent)| (name, agent, is_named(name)))
     }
 
     pub(crate) fn project(&self) -> &Path {
         &self.project
     }
 
-    pub(crate) fn describe_sources(&self) -> String {
-        Some(self.sources.names().join(", "))
-            .filter(|names| !names.is_empty())
-            .unwrap_or("no file; `sandfan init` writes one".into())
+    pub(crate) fn source_names(&self) -> Vec<&str> {
+        self.sources.names()
     }
 
     /// A runner with these providers and agents.
@@ -157,12 +148,22 @@ impl Config {
                 (Ok(provider), None) => runner.provider(name, provider),
                 (Err(_), _) => runner,
             };
-            runner = configured.project_keys.iter().fold(runner, |runner, keys| runner.provider_config(name, keys));
+            if let Some(keys) = &configured.project_keys {
+                runner = runner.provider_config(name, keys);
+            }
         }
-        let agents = self.agents.iter().filter_map(|(name, agent)| Some((name, agent.clone().ok()?)));
-        let runner = agents.fold(runner, |runner, (name, agent)| runner.agent(name, agent));
-        let runner = self.max_cost.into_iter().fold(runner, Runner::max_cost);
-        self.max_parallel.into_iter().fold(runner, Runner::parallel)
+        for (name, agent) in &self.agents {
+            if let Ok(agent) = agent {
+                runner = runner.agent(name, agent.clone());
+            }
+        }
+        if let Some(dollars) = self.max_cost {
+            runner = runner.max_cost(dollars);
+        }
+        if let Some(tasks) = self.max_parallel {
+            runner = runner.parallel(tasks);
+        }
+        runner
     }
 
     /// The plan that the `[[task]]` tables describe, checked against `runner`. It reads each `prompt_file`.
@@ -194,15 +195,11 @@ impl Config {
     fn checked(&self, runner: &Runner, tables: &[Spanned<TaskTable>]) -> Result<Plan> {
         let plan = tables.iter().map(|table| self.task(table)).collect::<Result<_>>()?;
         let plan = runner.hide_secrets_in_ids(plan)?;
-        runner.check(&plan).map(|()| plan).map_err(|PlanError { task, key, message, kind, .. }| {
-            let span = |table: &Spanned<TaskTable>| {
-                [&self.forced, table.get_ref(), &self.defaults]
-                    .iter()
-                    .find_map(|table| table.span_of(key))
-                    .unwrap_or(table.span())
-            };
-            let place = task.and_then(|index| tables.get(index)).map_or(NOWHERE, span);
-            Error::new(kind, self.sources.error(place, message).message())
-        })
+        let Err(PlanError { task, key, message, kind, .. }) = runner.check(&plan) else { return Ok(plan) };
+        let place = task.and_then(|index| tables.get(index)).map_or(NOWHERE, |table| {
+            let by_precedence = [&self.forced, table.get_ref(), &self.defaults];
+            by_precedence.iter().find_map(|table| table.span_of(key)).unwrap_or(table.span())
+        });
+        Err(Error::new(kind, self.sources.error(place, message).message()))
     }
 }

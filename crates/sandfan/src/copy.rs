@@ -30,10 +30,10 @@ fn names_folder(path: &Path) -> bool {
 
 async fn run(workspace: &AnyWorkspace, command: Command) -> Result<String> {
     let output = workspace.exec(&command).await?;
-    match output.status.success() {
-        true => Ok(output.stdout_text().trim().into()),
-        false => Err(Error::other(format!("cannot copy: {}", sandfan_core::text::one_line(&output.stderr, 600)))),
+    if !output.status.success() {
+        return Err(Error::other(format!("cannot copy: {}", sandfan_core::text::one_line(&output.stderr, 600))));
     }
+    Ok(output.stdout_text().trim().into())
 }
 
 /// Adds `source` as `name`, with its permissions but not its owner.
@@ -66,7 +66,10 @@ fn pack(tar: &mut tar::Builder<File>, source: &Path, name: &Path, left_out: &mut
 
 /// The name that `source` gets inside a folder. `FOLDER/.` stands for its content.
 fn name_of(source: &Path) -> &OsStr {
-    source.file_name().filter(|_| !source.as_os_str().as_encoded_bytes().ends_with(b"/.")).unwrap_or(".".as_ref())
+    match source.file_name() {
+        Some(name) if !source.as_os_str().as_encoded_bytes().ends_with(b"/.") => name,
+        _ => ".".as_ref(),
+    }
 }
 
 /// Copies `from` on the host to `to` in the workspace, and returns the paths that it left out:
@@ -74,7 +77,8 @@ fn name_of(source: &Path) -> &OsStr {
 pub async fn to_workspace(workspace: &AnyWorkspace, from: &Path, to: &Path) -> Result<Vec<PathBuf>> {
     let source = from.to_owned();
     let packed = spawn_blocking(move || {
-        let (mut tar, mut left_out) = (tar::Builder::new(tempfile::tempfile()?), Vec::new());
+        let mut tar = tar::Builder::new(tempfile::tempfile()?);
+        let mut left_out = Vec::new();
         pack(&mut tar, &source, "item".as_ref(), &mut left_out)?;
         Ok((tar.into_inner()?, left_out))
     });
@@ -96,8 +100,9 @@ pub async fn from_workspace(workspace: &AnyWorkspace, from: &Path, to: &Path) ->
     let kind = run(workspace, Command::shell(PACK).arg(&staged).arg(Path::new(".").join(from))).await?;
     if kind != "folder" {
         let content = workspace.files().download(from, MAX_BYTES).await?;
-        let mode =
-            kind.bytes().skip(1).take(9).fold(0, |mode, letter| mode << 1 | u32::from(b"rwxst".contains(&letter)));
+        // Each of the nine letters after the first, as in `-rwxr-xr--`, is one bit.
+        let bits = kind.bytes().skip(1).take(9).map(|letter| u32::from(b"rwxst".contains(&letter)));
+        let mode = bits.fold(0, |mode, bit| mode << 1 | bit);
         return replace(&target, &content, mode).await.context(cannot_write).map(|()| Vec::new());
     }
     let archive = workspace.files().download(&staged, MAX_BYTES).await;
@@ -122,7 +127,9 @@ async fn replace(target: &Path, content: &Payload, mode: u32) -> io::Result<()> 
     let folder = target.parent().unwrap_or(&target);
     tokio::fs::create_dir_all(folder).await?;
     let new = tempfile::Builder::new().prefix(STAGING).permissions(Permissions::from_mode(mode)).tempfile_in(folder)?;
-    existing.map(|file| new.as_file().set_permissions(file.permissions())).transpose()?;
+    if let Some(file) = existing {
+        new.as_file().set_permissions(file.permissions())?;
+    }
     content.write_to(&mut tokio::fs::File::from_std(new.reopen()?)).await?;
     new.persist(&target).map(drop).map_err(Into::into)
 }

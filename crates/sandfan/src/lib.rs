@@ -1,5 +1,6 @@
 //! One [`Workspace`] trait that behaves the same on every backend, and a [`runner`] that fans coding
-//! agents out over them and brings each one's work back as a git branch.
+//! agents out over them and brings each one's work back as a git branch. A [`Project`] joins a repository
+//! and its config, to start, steer and merge runs.
 //!
 //! ```no_run
 //! use sandfan::{Command, Config, Source, Spec, Workspace, AnyWorkspace};
@@ -22,12 +23,13 @@
 mod config;
 pub mod copy;
 pub mod doctor;
-mod programs;
+mod project;
 mod registry;
 mod ssh_access;
 mod starter;
 
 pub use config::{Config, ConfigBuilder};
+pub use project::{Cancellation, FoundWorkspace, ListedWorkspace, Listing, Project, ResumeOptions};
 pub use registry::{Kind, ProviderContext, Registry};
 #[doc(inline)]
 pub use sandfan_agents as agents;

@@ -4,9 +4,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 use sandfan_core::{AnyProvider, Provider, Result};
-use serde::de::{DeserializeOwned, IntoDeserializer};
-use toml::Spanned;
-use toml::de::DeValue;
+use serde::de::DeserializeOwned;
+
+use crate::config::deserializer::{Mistake, Value};
 
 /// What a provider is told besides its own settings.
 #[derive(Clone, Copy, Debug)]
@@ -18,8 +18,8 @@ pub struct ProviderContext<'a> {
     pub project: &'a Path,
 }
 
-type Built = Result<Result<AnyProvider>, toml::de::Error>;
-type Build = dyn Fn(Spanned<DeValue<'_>>, ProviderContext<'_>) -> Built + Send + Sync;
+/// The outer error is about one key, and the inner one about the table as a whole.
+type Build = dyn Fn(Value<'_>, ProviderContext<'_>) -> Result<Result<AnyProvider>, Mistake> + Send + Sync;
 
 /// A backend that a config file can choose with `kind`.
 #[derive(Clone)]
@@ -40,8 +40,8 @@ impl Kind {
         name: &'static str,
         build: impl Fn(C, ProviderContext<'_>) -> Result<P> + Send + Sync + 'static,
     ) -> Self {
-        let build = move |table: Spanned<DeValue<'_>>, context: ProviderContext<'_>| {
-            C::deserialize(table.into_deserializer()).map(|config| build(config, context).map(AnyProvider::new))
+        let build = move |table: Value<'_>, context: ProviderContext<'_>| {
+            C::deserialize(table).map(|config| build(config, context).map(AnyProvider::new))
         };
         Self {
             name,
@@ -99,9 +99,8 @@ impl Default for Registry {
             #[cfg(feature = "daytona")]
             built_in!(sandfan_daytona::DaytonaConfig, |config, _| sandfan_daytona::DaytonaProvider::new(config)),
             #[cfg(feature = "docker")]
-            built_in!(sandfan_docker::DockerConfig, |config, context| sandfan_docker::DockerProvider::new(
-                context.project,
-                config
+            built_in!(sandfan_docker::DockerConfig, |config, cx| sandfan_docker::DockerProvider::new(
+                cx.project, config
             )),
             #[cfg(feature = "e2b")]
             built_in!(sandfan_e2b::E2bConfig, |config, _| sandfan_e2b::E2bProvider::new(config)),

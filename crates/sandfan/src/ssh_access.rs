@@ -60,9 +60,10 @@ impl SshAccess {
         let probed = workspace.exec(&Command::shell(PROBE).arg(&inside)).await?;
         let user = probed.stdout_text().trim().to_owned();
         if !Labels::is_valid(&user) {
-            let why = match probed.status.success() {
-                true if user.is_empty() => "it has no `sshd`: use an image with openssh-server".into(),
-                _ => format!("its user needs a plain name in /etc/passwd {}", one_line(&probed.stderr, 200)),
+            let why = if probed.status.success() && user.is_empty() {
+                "it has no `sshd`: use an image with openssh-server".into()
+            } else {
+                format!("its user needs a plain name in /etc/passwd {}", one_line(&probed.stderr, 200))
             };
             return Err(Error::new(ErrorKind::Unsupported, format!("SSH cannot reach {id}, since {}", why.trim())));
         }
@@ -95,7 +96,8 @@ impl SshAccess {
         let words = exec.iter().copied().chain(["sh".as_ref(), self.server.as_os_str()]);
         let words =
             words.map(|word| Ok(format!("'{}'", text(word)?.replace('\'', r"'\''")))).collect::<Result<Vec<_>>>()?;
-        let (Self { id, user, .. }, alias) = (self, alias.filter(|alias| Labels::is_valid(alias)).unwrap_or_default());
+        let Self { id, user, .. } = self;
+        let alias = alias.filter(|alias| Labels::is_valid(alias)).unwrap_or_default();
         let lines = [
             format!("Host {id} {alias}").trim_end().to_owned(),
             format!("User {user}"),

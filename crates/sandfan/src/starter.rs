@@ -103,10 +103,10 @@ fn toolchains(files: &BTreeSet<PathBuf>) -> Vec<(&str, &'static Toolchain)> {
     let folders = files.iter().filter_map(|file| file.parent()?.to_str()).filter(|folder| Labels::is_valid(folder));
     let mut found: Vec<(&str, &Toolchain)> = Vec::new();
     for folder in [""].into_iter().chain(BTreeSet::from_iter(folders)) {
-        for toolchain in
-            TOOLCHAINS.iter().filter(|toolchain| files.contains(&Path::new(folder).join(toolchain.lockfile)))
-        {
-            if !found.iter().any(|(at, known)| known.manifest == toolchain.manifest && ["", folder].contains(at)) {
+        for toolchain in TOOLCHAINS {
+            let is_covered =
+                found.iter().any(|(at, known)| known.manifest == toolchain.manifest && ["", folder].contains(at));
+            if !is_covered && files.contains(&Path::new(folder).join(toolchain.lockfile)) {
                 found.push((folder, toolchain));
             }
         }
@@ -118,7 +118,7 @@ fn toolchains(files: &BTreeSet<PathBuf>) -> Vec<(&str, &'static Toolchain)> {
 /// and its `prepare` follows from the repository's lockfiles. It writes nothing, and runs neither.
 pub async fn starter_config(repo: &Repo) -> Result<String> {
     let files = BTreeSet::from_iter(repo.files().await?);
-    let agents = Agent::built_in().filter(|agent| crate::programs::find(agent.program()).is_some());
+    let agents = Agent::built_in().filter(|agent| which::which(agent.program()).is_ok());
     Ok(write(&files, &Vec::from_iter(agents.map(|agent| agent.kind()))))
 }
 
@@ -138,11 +138,10 @@ fn write(files: &BTreeSet<PathBuf>, agents: &[&str]) -> String {
     };
     let inputs = found.iter().flat_map(|(_, tool)| [&tool.lockfile, &tool.manifest].into_iter().chain(tool.settings));
     let inputs = Vec::from_iter(BTreeSet::from_iter(inputs.map(|name| format!("**/{name}"))));
-    let (prepare, verify) = match found.is_empty() {
-        true => ("# prepare = \"make deps\"".into(), "make test".into()),
-        false => {
-            (format!("prepare = {:?}\nprepare_files = {inputs:?}", line(|tool| tool.install)), line(|tool| tool.test))
-        }
+    let (prepare, verify) = if found.is_empty() {
+        ("# prepare = \"make deps\"".into(), "make test".into())
+    } else {
+        (format!("prepare = {:?}\nprepare_files = {inputs:?}", line(|tool| tool.install)), line(|tool| tool.test))
     };
     let has_devcontainer =
         [".devcontainer/devcontainer.json", ".devcontainer.json"].iter().any(|name| files.contains(Path::new(name)));

@@ -1,44 +1,39 @@
+//! `conformance`.
+
 use std::fs::File;
 use std::path::Path;
 
 use sandfan::text::counted;
-use sandfan::{Context, Error, Provider};
+use sandfan::{ConfigBuilder, Context, Error, Project, Provider};
 use sandfan_conformance::{CheckResult, CheckStatus, Report, Suite};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::args::Format;
 use crate::exit::{self, Exit, Failure};
-use crate::output::{Tone, note, print, print_json};
+use crate::output::{Tone, next, note, print, print_json, print_result};
 use crate::signals::cancel_on_interrupt;
 use crate::{args, project};
 
-pub(super) async fn conformance(args: args::Conformance, json: bool) -> Exit {
-    let config = project::config(project::repo_if_any().await?.as_ref(), args.provider)?;
-    let (provider, filter) = (config.default_provider()?, args.filter.unwrap_or_default());
-    let suite = Suite::new(provider.clone()).parallel(args.jobs.get()).filter(&filter).timeout(args.timeout);
+pub(super) async fn conformance(project: &Project, args: args::Conformance, json: bool) -> Exit {
+    let sources = project::on_provider(project.sources(), args.provider.as_deref());
+    let config = sources.and_then(ConfigBuilder::build).map_err(Failure::usage)?;
+    let provider = config.default_provider()?;
+    let filter = args.filter.unwrap_or_default();
+    let mut suite = Suite::new(provider.clone()).parallel(args.jobs.get()).filter(&filter).timeout(args.timeout);
     if suite.names().is_empty() {
         let names = Suite::new(provider).names();
         let mut groups: Vec<_> = names.iter().filter_map(|name| name.split('/').next()).collect();
         groups.dedup();
-        return Err(
-            Error::invalid(format!("no check's name holds {filter:?}; the groups are {}", groups.join(", "))).into()
-        );
+        let groups = groups.join(", ");
+        return Err(Error::invalid(format!("no check's name holds {filter:?}; the groups are {groups}")).into());
     }
     if args.dry_run && !args.cleanup {
-        let (checks, workspaces) = (suite.names(), suite.workspaces());
-        match json {
-            true => print_json(
-                &json!({ "provider": provider.kind(), "checks": Vec::from_iter(checks.iter().map(planned)), "workspaces": workspaces }),
-            ),
-            false => {
-                let (checks, workspaces) = (counted(checks.len(), "check"), counted(workspaces, "workspace"));
-                print(format!("{}: {checks} would start up to {workspaces}, a few at a time", provider.kind()));
-            }
-        }
-        return Ok(exit::SUCCESS);
+        return preview(&suite, provider.kind(), json);
     }
     // A path that cannot be written must not cost a whole run.
-    args.report.as_deref().map(check_writable).transpose().map_err(Failure::usage)?;
+    if let Some(path) = &args.report {
+        check_writable(path).map_err(Failure::usage)?;
+    }
     if let Err(error) = provider.check().await {
         // The very first call may be the one that is worth a report. This check makes it again.
         if let Some(path) = &args.report {
@@ -51,8 +46,13 @@ pub(super) async fn conformance(args: args::Conformance, json: bool) -> Exit {
     }
 
     let cancel = cancel_on_interrupt()?;
-    let suite = args.reach.into_iter().fold(suite, Suite::reach);
-    let report = args.gpu.into_iter().fold(suite, Suite::gpu).cancel_with(cancel.clone()).run(show).await;
+    if let Some(url) = args.reach {
+        suite = suite.reach(url);
+    }
+    if let Some(gpu) = args.gpu {
+        suite = suite.gpu(gpu);
+    }
+    let report = suite.cancel_with(cancel.clone()).run(show).await;
     match if json { Format::Json } else { args.format } {
         Format::Text => print(report.to_string()),
         Format::Json => print_json(&report),
@@ -63,17 +63,9 @@ pub(super) async fn conformance(args: args::Conformance, json: bool) -> Exit {
         write_report(path, &report)?;
     }
     if !report.leftovers.is_empty() {
-        note(
-            Tone::Plain,
-            "next:",
-            format!("sandfan conformance --provider {} --cleanup", config.default_provider_name()),
-        );
+        next(format!("sandfan conformance --provider {} --cleanup", config.default_provider_name()));
     }
-    Ok(match (cancel.is_cancelled(), report.passed()) {
-        (true, _) => exit::INTERRUPTED,
-        (false, true) => exit::SUCCESS,
-        (false, false) => exit::FAILED,
-    })
+    if cancel.is_cancelled() { Ok(exit::INTERRUPTED) } else { exit::success_if(report.passed()) }
 }
 
 fn write_report(path: &Path, report: &Report) -> sandfan::Result<()> {
@@ -96,13 +88,19 @@ fn check_writable(path: &Path) -> sandfan::Result<()> {
     Ok(())
 }
 
-fn planned(name: &String) -> Value {
-    json!({ "name": name, "status": CheckStatus::Skipped, "reason": "this is a dry run" })
+fn preview(suite: &Suite, kind: &str, json: bool) -> Exit {
+    let planned = |name| json!({ "name": name, "status": CheckStatus::Skipped, "reason": "this is a dry run" });
+    let checks = Vec::from_iter(suite.names().into_iter().map(planned));
+    let count = counted(checks.len(), "check");
+    let text =
+        format!("{kind}: {count} would start up to {}, a few at a time", counted(suite.workspaces(), "workspace"));
+    print_result(json, &json!({ "provider": kind, "checks": checks, "workspaces": suite.workspaces() }), text);
+    Ok(exit::SUCCESS)
 }
 
 async fn clean_up(suite: &Suite, is_dry_run: bool, json: bool) -> Exit {
-    let (remains, verb) =
-        if is_dry_run { (suite.remains().await?, "would remove") } else { (suite.clean_up().await?, "removed") };
+    let remains = if is_dry_run { suite.remains().await? } else { suite.clean_up().await? };
+    let verb = if is_dry_run { "would remove" } else { "removed" };
     if json {
         print_json(&remains);
     } else if remains.is_empty() {

@@ -1,73 +1,61 @@
-use sandfan::Repo;
-use sandfan::runner::{Fate, Gc, GcReport, Leftover, Spared};
+//! `gc`.
 
+use sandfan::Project;
+use sandfan::runner::{Fate, GcReport, Leftover, Spared};
+
+use crate::args;
 use crate::exit::{self, Exit, Failure};
-use crate::output::{Tone, note, print, print_json, print_table};
-use crate::{args, project};
+use crate::output::{Tone, complain, note, print, print_json, print_table};
 
-/// A pass that reaches each recorded workspace's provider.
-pub(super) fn sweeper(repo: &Repo) -> Result<Gc, Failure> {
-    let (config, own) = (project::config(Some(repo), None)?, repo.clone());
-    Ok(Gc::new(repo.clone(), move |record| project::provider_for(&config, Some(&own), &record.provider, Some(record))))
-}
-
-pub(super) async fn gc(args: args::Gc, json: bool) -> Exit {
-    let repo = project::repo().await?;
-    let (config, mut gc) = (project::config(Some(&repo), None)?, sweeper(&repo)?);
-    for name in config.provider_names() {
-        gc = config.provider(name).into_iter().fold(gc, |gc, provider| gc.provider(name, provider));
+pub(super) async fn gc(project: &Project, args: args::Gc, json: bool) -> Exit {
+    let mut gc = project.gc().map_err(Failure::usage)?.dry_run(args.dry_run).merged_branches(args.merged);
+    for kind in args.include {
+        gc = gc.include(match kind {
+            args::Spared::Kept => Spared::Kept,
+            args::Spared::Manual => Spared::Manual,
+            args::Spared::Library => Spared::Library,
+            args::Spared::Snapshots => Spared::Snapshots,
+        });
     }
-    let included = args.include.into_iter().map(|kind| match kind {
-        args::Spared::Kept => Spared::Kept,
-        args::Spared::Manual => Spared::Manual,
-        args::Spared::Library => Spared::Library,
-        args::Spared::Snapshots => Spared::Snapshots,
-    });
-    gc = args.older_than.into_iter().fold(included.fold(gc, Gc::include), Gc::logs_older_than);
-    let report = gc.dry_run(args.dry_run).merged_branches(args.merged).run().await?;
+    if let Some(age) = args.older_than {
+        gc = gc.logs_older_than(age);
+    }
+    let report = gc.run().await?;
 
-    report.errors.iter().for_each(|error| note(Tone::Bad, "error:", error));
+    report.errors.iter().for_each(complain);
     if json {
-        print_json(&report)
+        print_json(&report);
     } else {
-        show(&report, args.dry_run)
+        show(&report, args.dry_run);
     }
-    Ok(if report.succeeded() { exit::SUCCESS } else { exit::FAILED })
+    exit::success_if(report.succeeded())
 }
 
 fn size(bytes: u64) -> String {
     bytesize::ByteSize(bytes).display().si().to_string()
 }
 
+fn row(left: &Leftover) -> [String; 6] {
+    let task = Vec::from_iter([&left.run, &left.name].into_iter().flatten().cloned()).join("/");
+    let branch = left.branch.as_ref().map(|branch| format!("saved on {branch}"));
+    let about = Vec::from_iter([branch, left.reason.clone()].into_iter().flatten()).join("; ");
+    let size = left.bytes.map_or("-".into(), size);
+    [left.id.to_string(), left.provider.clone(), task, left.status.to_string(), size, about]
+}
+
 fn show(report: &GcReport, is_dry_run: bool) {
-    let row = |left: &Leftover| {
-        let name = Vec::from_iter([left.run.as_deref(), left.name.as_deref()].into_iter().flatten()).join("/");
-        let branch = left.branch.as_ref().map(|branch| format!("saved on {branch}"));
-        let about = Vec::from_iter(branch.into_iter().chain(left.reason.clone())).join("; ");
-        [
-            left.id.to_string(),
-            left.provider.clone(),
-            name,
-            left.status.to_string(),
-            left.bytes.map_or("-".into(), size),
-            about,
-        ]
-    };
     if !report.workspaces.is_empty() {
         print_table(["WORKSPACE", "PROVIDER", "TASK", "STATUS", "SIZE", ""], report.workspaces.iter().map(row));
     }
-    let [dropped, freed] = if is_dry_run { ["would drop", "would free"] } else { ["dropped", "freed"] };
-    let snapshots = report.snapshots.iter();
-    snapshots.for_each(|snapshot| print(format!("{dropped} the snapshot {} on {}", snapshot.name, snapshot.provider)));
-    report.runs.iter().for_each(|run| print(format!("{dropped} the logs of {run}")));
-    report.branches.iter().for_each(|branch| print(format!("{dropped} {branch}")));
-    print(format!("{freed} {}", size(report.bytes)));
+    let snapshots = report.snapshots.iter().map(|it| format!("the snapshot {} on {}", it.name, it.provider));
+    let logs = report.runs.iter().map(|run| format!("the logs of {run}"));
+    for what in snapshots.chain(logs).chain(report.branches.clone()) {
+        print(format!("{} {what}", if is_dry_run { "would drop" } else { "dropped" }));
+    }
+    print(format!("{} {}", if is_dry_run { "would free" } else { "freed" }, size(report.bytes)));
     if report.workspaces.iter().any(|left| left.status == Fate::Spared) {
-        note(
-            Tone::Plain,
-            "note:",
-            "`sandfan ws destroy ID` saves and removes one that is spared, and --include all of a kind",
-        );
+        let ways = "`sandfan ws destroy ID` saves and removes one that is spared, and --include all of a kind";
+        note(Tone::Plain, "note:", ways);
     }
     if report.workspaces.iter().any(|left| left.status == Fate::Removable && left.run.is_some()) {
         note(Tone::Plain, "note:", "`sandfan resume RUN` would let a dead run's tasks finish instead");

@@ -1,26 +1,21 @@
+//! `logs`.
+
 use std::fs::File;
 use std::io::{ErrorKind, Read};
 use std::path::PathBuf;
 use std::time::Duration;
 
 use sandfan::agents::{AgentEvent, Transcript};
-use sandfan::runner::{LogStream, Phase, Runs, TaskState};
+use sandfan::runner::{LogStream, Phase, StoredRun, TaskState};
 use sandfan::text::printable;
-use sandfan::{Context, Error, Result};
+use sandfan::{Context, Error, Project, Result};
 use serde::Serialize;
 
 use crate::exit::{self, Exit, Failure};
 use crate::output::{json_line, write_data};
-use crate::{args, project};
+use crate::{args, display};
 
 const POLL: Duration = Duration::from_millis(100);
-
-#[derive(Clone, Copy, PartialEq)]
-enum Format {
-    Raw,
-    Readable,
-    Json,
-}
 
 #[derive(Serialize)]
 struct Line {
@@ -33,49 +28,35 @@ struct Line {
 /// One stored stream, which may not exist yet and may still grow.
 struct Reader {
     phase: Phase,
-    stream: LogStream,
+    stream: &'static str,
     path: PathBuf,
     file: Option<File>,
-    transcript: Transcript,
+    /// With `--raw` there is none.
+    transcript: Option<Transcript>,
 }
 
-pub(super) async fn logs(args: args::Logs, json: bool) -> Exit {
-    let (run, mut task) = Runs::new(&project::repo().await?).find_task(&args.task).map_err(Failure::usage)?;
-    let format = if args.raw {
-        Format::Raw
-    } else if json {
-        Format::Json
-    } else {
-        Format::Readable
-    };
-    let open = |task: &TaskState| {
-        let mut readers = Vec::new();
-        for phase in [Phase::Prepare, Phase::Install, Phase::Run, Phase::Verify] {
-            for stream in [LogStream::Stdout, LogStream::Stderr] {
-                let is_main = (phase, stream) == (Phase::Run, LogStream::Stdout);
-                let transcript = Transcript::new(task.agent_kind.as_deref().filter(|_| is_main).unwrap_or_default());
-                let reader = Reader { phase, stream, path: run.log(task, phase, stream), file: None, transcript };
-                readers.extend((is_main || !args.raw).then_some(reader));
-            }
-        }
-        readers
-    };
+pub(super) async fn logs(project: &Project, args: args::Logs, json: bool) -> Exit {
+    let (run, mut task) = project.runs()?.find_task(&args.task).map_err(Failure::usage)?;
     if let Some(number) = args.attempt {
-        let none = || Error::invalid(format!("`{}` has had {} attempts, not {number}", task.id, task.attempt));
-        task.attempt = Some(number.get()).filter(|&number| number <= task.attempt).ok_or_else(none)?;
+        if number.get() > task.attempt {
+            return Err(Error::invalid(format!("`{}` has had {} attempts, not {number}", task.id, task.attempt)).into());
+        }
+        task.attempt = number.get();
     }
-    let mut readers = open(&task);
+    let mut readers = readers_for(&run, &task, args.raw);
     loop {
-        let (is_live, state) = (args.follow && run.is_live(), run.state()?);
-        let latest = state.task(&task.id).unwrap_or(&task).clone();
-        let is_last = !is_live || latest.status.has_ended() || latest.attempt != task.attempt;
+        let may_grow = args.follow && run.is_live();
+        let latest = run.state()?.task(&task.id).unwrap_or(&task).clone();
+        let has_restarted = latest.attempt != task.attempt;
+        let is_last = !may_grow || latest.status.has_ended() || has_restarted;
         for reader in &mut readers {
-            if !reader.catch_up(format, is_last)? {
+            if !reader.catch_up(json, is_last)? {
                 return Ok(exit::SUCCESS);
             }
         }
-        if args.follow && latest.attempt != task.attempt {
-            (readers, task) = (open(&latest), latest);
+        if args.follow && has_restarted {
+            task = latest;
+            readers = readers_for(&run, &task, args.raw);
         } else if is_last {
             return Ok(exit::SUCCESS);
         }
@@ -83,30 +64,42 @@ pub(super) async fn logs(args: args::Logs, json: bool) -> Exit {
     }
 }
 
+fn readers_for(run: &StoredRun, task: &TaskState, is_raw: bool) -> Vec<Reader> {
+    let mut readers = Vec::new();
+    for phase in [Phase::Prepare, Phase::Install, Phase::Run, Phase::Verify] {
+        for (stream, name) in [(LogStream::Stdout, "stdout"), (LogStream::Stderr, "stderr")] {
+            if !is_raw || (phase == Phase::Run && stream == LogStream::Stdout) {
+                let transcript = if is_raw { None } else { Some(display::transcript(task, phase, stream)) };
+                let path = run.log(task, phase, stream);
+                readers.push(Reader { phase, stream: name, path, file: None, transcript });
+            }
+        }
+    }
+    readers
+}
+
 impl Reader {
     /// Prints what is new. Returns false if nobody reads it any more.
-    fn catch_up(&mut self, format: Format, is_last: bool) -> Result<bool> {
-        let Self { phase, stream, path, file, transcript } = self;
-        let cannot_read = || format!("cannot read {}", path.display());
-        let file = match file {
+    fn catch_up(&mut self, json: bool, is_last: bool) -> Result<bool> {
+        let cannot_read = || format!("cannot read {}", self.path.display());
+        let file = match &mut self.file {
             Some(file) => file,
-            None => match File::open(&*path) {
+            None => match File::open(&self.path) {
                 Err(error) if error.kind() == ErrorKind::NotFound => return Ok(true),
-                opened => file.insert(opened.context(cannot_read)?),
+                opened => self.file.insert(opened.context(cannot_read)?),
             },
         };
         let mut buffer = vec![0; 256 * 1024];
         loop {
             let length = file.read(&mut buffer).context(cannot_read)?;
-            let mut text = String::new();
-            let render = |event| text += &render(format, *phase, *stream, event);
-            match length {
-                _ if format == Format::Raw => {}
-                0 if is_last => transcript.finish(render),
-                _ => transcript.push(&buffer[..length], render),
+            let mut text = Vec::new();
+            let add = |event| text.extend(render(Line { phase: self.phase, stream: self.stream, event }, json).bytes());
+            match &mut self.transcript {
+                Some(transcript) if length == 0 && is_last => transcript.finish(add),
+                Some(transcript) => transcript.push(&buffer[..length], add),
+                None => text.extend(&buffer[..length]),
             }
-            let bytes = if format == Format::Raw { &buffer[..length] } else { text.as_bytes() };
-            let is_read = write_data(&mut std::io::stdout(), bytes)?;
+            let is_read = write_data(&mut std::io::stdout(), &text)?;
             if length == 0 || !is_read {
                 return Ok(is_read);
             }
@@ -114,12 +107,10 @@ impl Reader {
     }
 }
 
-fn render(format: Format, phase: Phase, stream: LogStream, event: AgentEvent) -> String {
-    match (format, phase) {
-        (Format::Json, _) => {
-            json_line(&Line { phase, stream: if stream == LogStream::Stdout { "stdout" } else { "stderr" }, event })
-        }
-        (_, Phase::Run) => format!("{}\n", printable(&event.to_string())),
-        _ => format!("[{phase}] {}\n", printable(&event.to_string())),
+fn render(line: Line, json: bool) -> String {
+    if json {
+        return json_line(&line);
     }
+    let label = if line.phase == Phase::Run { String::new() } else { format!("[{}] ", line.phase) };
+    format!("{label}{}\n", printable(&line.event.to_string()))
 }

@@ -2,81 +2,86 @@
 
 use std::collections::BTreeMap;
 
-use sandfan::runner::{Report, RunState, Runs, TaskState, TaskStatus};
+use sandfan::Project;
+use sandfan::runner::{Report, RunState, TaskState, TaskStatus};
 use sandfan::text::{one_line, shorten};
 use serde_json::{Value, json};
 
-use crate::display::{changes, cost, time};
+use crate::display::{self, changes, cost, dollars, time};
 use crate::exit::{self, Exit, Failure};
 use crate::output::{Tone, note, print, print_json};
-use crate::{display, project};
 
-/// How many characters the tasks' own words may take in a summary, and the fewest for one task.
-const ROOM: (usize, usize) = (8000, 80);
+/// How many characters the tasks' own words may take in a summary.
+const SUMMARY_ROOM: usize = 8000;
+/// The fewest characters for one task, or one finding.
+const MIN_ROOM: usize = 80;
 
-pub(super) async fn reports(name: Option<&str>, json: bool) -> Exit {
-    let runs = Runs::new(&project::repo().await?);
-    let (run, only) = match (runs.find(name), name) {
+pub(super) fn reports(project: &Project, name: Option<&str>, json: bool) -> Exit {
+    let runs = project.runs()?;
+    let found = match (runs.find(name), name) {
         (Err(_), Some(name)) => runs.find_task(name).map(|(run, task)| (run, Some(task.id))),
-        (found, _) => found.map(|run| (run, None)),
+        (run, _) => run.map(|run| (run, None)),
+    };
+    let (run, only) = found.map_err(Failure::usage)?;
+    let RunState { mut reports, mut tasks, .. } = run.state()?;
+    if let Some(only) = only {
+        reports.retain(|report| report.task == only);
+        tasks.retain(|task| task.id == only);
     }
-    .map_err(Failure::usage)?;
-    let (state, is_wanted) = (run.state()?, |id: &String| only.as_ref().is_none_or(|only| only == id));
-    let reports: Vec<_> = state.reports.iter().filter(|report| is_wanted(&report.task)).collect();
-    let tasks = state.tasks.iter().filter(|task| is_wanted(&task.id));
     if json {
-        print_json(
-            &json!({ "run": run.id(), "reports": reports, "tasks": Vec::from_iter(tasks.map(|task| about(task, usize::MAX))) }),
-        );
+        let tasks = Vec::from_iter(tasks.iter().map(|task| about(task, usize::MAX)));
+        print_json(&json!({ "run": run.id(), "reports": reports, "tasks": tasks }));
         return Ok(exit::SUCCESS);
     }
     if reports.is_empty() {
         note(Tone::Plain, "note:", "there are no reports");
     }
-    reports.into_iter().for_each(|report| print(in_full(report)));
-    let said = |task: &&TaskState| task.summary.is_some() || task.reports > 0;
-    tasks.filter(said).for_each(|task| print(format!("{}\n{}", heading(task), indent(&conclusion(task)))));
+    reports.iter().map(in_full).for_each(print);
+    for task in tasks.iter().filter(|task| task.summary.is_some() || task.reports > 0) {
+        print(format!("{}\n{}", heading(task), indent(&conclusion(task))));
+    }
     Ok(exit::SUCCESS)
 }
 
-pub(super) async fn summary(run: Option<&str>, json: bool) -> Exit {
-    let run = Runs::new(&project::repo().await?).find(run).map_err(Failure::usage)?;
-    let (is_live, state) = (run.is_live(), run.state()?);
-    display::warn_if_dead(is_live, &state);
-    let room = (ROOM.0 / state.tasks.len().max(1)).max(ROOM.1);
-    let billed = || state.tasks.iter().filter(|task| task.agent_kind.is_some() && task.base.is_some());
+pub(super) fn summary(project: &Project, run: Option<&str>, json: bool) -> Exit {
+    let run = project.runs()?.find(run).map_err(Failure::usage)?;
+    let state = display::read_state(&run)?;
+    let room = (SUMMARY_ROOM / state.tasks.len().max(1)).max(MIN_ROOM);
+    let billed = || state.tasks.iter().filter(|task| cost(task).is_some());
     let known = billed().filter_map(|task| task.cost).reduce(|sum, cost| sum + cost);
     let unknown = billed().filter(|task| task.cost.is_none()).count();
     if json {
         let tasks = Vec::from_iter(state.tasks.iter().map(|task| about(task, room)));
-        let cost = known.filter(|_| unknown == 0);
-        print_json(
-            &json!({ "run": run.id(), "ended": state.ended, "cost": cost, "known_cost": known, "tasks": tasks }),
-        );
+        let cost = if unknown == 0 { known } else { None };
+        let summary =
+            json!({ "run": run.id(), "ended": state.ended, "cost": cost, "known_cost": known, "tasks": tasks });
+        print_json(&summary);
         return Ok(exit::SUCCESS);
     }
     let mut counts = BTreeMap::new();
-    state.tasks.iter().for_each(|task| *counts.entry(task.status.to_string()).or_insert(0) += 1);
+    for task in &state.tasks {
+        *counts.entry(task.status.to_string()).or_insert(0) += 1;
+    }
     let counts = Vec::from_iter(counts.iter().map(|(status, count)| format!("{count} {status}"))).join(", ");
     let cost = match (known, unknown) {
         (None, 0) => String::new(),
         (None, _) => "; cost unknown".into(),
-        (Some(known), 0) => format!("; cost {}", display::dollars(known)),
-        (Some(known), _) => format!("; cost {}, and unknown for {unknown}", display::dollars(known)),
+        (Some(known), 0) => format!("; cost {}", dollars(known)),
+        (Some(known), _) => format!("; cost {}, and unknown for {unknown}", dollars(known)),
     };
     print(format!("run {}: {counts}{cost}\n", run.id()));
     state.tasks.iter().for_each(|task| print(in_brief(task, &state, room)));
     Ok(exit::SUCCESS)
 }
 
+/// A task as JSON. Its summary, its error and its findings may each take `room` characters.
 fn about(task: &TaskState, room: usize) -> Value {
-    let cut = |text: &String, room| shorten(text, room).into_owned();
-    let findings =
-        task.findings.iter().take(room / ROOM.1).map(|text| cut(text, room / task.findings.len().min(room / ROOM.1)));
+    let shown = task.findings.len().min(room / MIN_ROOM);
+    let findings = Vec::from_iter(task.findings[..shown].iter().map(|text| shorten(text, room / shown)));
+    let [summary, error] = [&task.summary, &task.error].map(|text| text.as_ref().map(|text| shorten(text, room)));
     json!({
         "id": task.id, "status": task.status, "branch": task.branch, "cost": task.cost, "reports": task.reports,
-        "seconds": task.time().map(|time| time.as_secs_f64()), "findings": Vec::from_iter(findings),
-        "summary": task.summary.as_ref().map(|text| cut(text, room)), "error": task.error.as_ref().map(|text| cut(text, room)),
+        "seconds": task.time().map(|time| time.as_secs_f64()), "findings": findings, "summary": summary, "error": error,
     })
 }
 
@@ -91,17 +96,23 @@ pub(super) fn in_full(report: &Report) -> String {
 }
 
 fn heading(task: &TaskState) -> String {
-    let spent = task.base.as_ref().map(|_| time(task)).into_iter().chain(cost(task).map(|cost| format!("cost {cost}")));
-    let work = task.branch.as_ref().map(|branch| format!("{} on {branch}", changes(task)));
-    let parts = [task.status.to_string()].into_iter().chain(spent).chain(work);
-    format!("[{}] {}", task.id, Vec::from_iter(parts).join(", "))
+    let mut parts = vec![task.status.to_string()];
+    if task.base.is_some() {
+        parts.push(time(task));
+    }
+    parts.extend(cost(task).map(|cost| format!("cost {cost}")));
+    parts.extend(task.branch.as_ref().map(|branch| format!("{} on {branch}", changes(task))));
+    format!("[{}] {}", task.id, parts.join(", "))
 }
 
 fn conclusion(task: &TaskState) -> String {
-    let error =
-        task.error.iter().filter(|_| task.status != TaskStatus::Cancelled).map(|error| format!("error: {error}"));
-    let findings = task.findings.iter().map(|finding| format!("- {finding}"));
-    Vec::from_iter(error.chain(task.summary.clone()).chain(findings)).join("\n")
+    let mut lines = Vec::new();
+    if task.status != TaskStatus::Cancelled {
+        lines.extend(task.error.as_ref().map(|error| format!("error: {error}")));
+    }
+    lines.extend(task.summary.clone());
+    lines.extend(task.findings.iter().map(|finding| format!("- {finding}")));
+    lines.join("\n")
 }
 
 /// A task's outcome, with about `room` characters of its own words.

@@ -4,21 +4,20 @@ use std::io::Write;
 
 use clap::CommandFactory;
 use sandfan::doctor::{Finding, Health};
-use sandfan::{ConfigBuilder, Context, Error};
+use sandfan::{Config, ConfigBuilder, Context, Error, Project};
 use serde_json::json;
 
 use crate::args::Args;
-use crate::exit::{self, Exit};
-use crate::output::{Tone, note, print, print_json, write_data};
+use crate::exit::{self, Exit, Failure};
+use crate::hints::hinted;
+use crate::output::{Tone, next, note, print, print_json, print_result, write_data};
 use crate::project;
 
-pub(super) async fn init(is_dry_run: bool, json: bool) -> Exit {
-    let repo = project::repo().await?;
-    let path = repo
-        .work_tree()
-        .ok_or_else(|| Error::invalid("a bare repository has no place for sandfan.toml"))?
-        .join("sandfan.toml");
-    let config = sandfan::starter_config(&repo).await?;
+pub(super) async fn init(project: &Project, is_dry_run: bool, json: bool) -> Exit {
+    let repo = project.repo()?;
+    let root = repo.work_tree().ok_or_else(|| Error::invalid("a bare repository has no place for sandfan.toml"))?;
+    let path = root.join("sandfan.toml");
+    let config = sandfan::starter_config(repo).await?;
     if !is_dry_run {
         let written = std::fs::File::create_new(&path).and_then(|mut file| file.write_all(config.as_bytes()));
         if written.as_ref().is_err_and(|error| error.kind() == std::io::ErrorKind::AlreadyExists) {
@@ -27,34 +26,47 @@ pub(super) async fn init(is_dry_run: bool, json: bool) -> Exit {
         }
         written.context(|| format!("cannot write {}", path.display()))?;
     }
-    match json {
-        true => print_json(&json!({ "path": path.to_string_lossy(), "config": config, "written": !is_dry_run })),
-        false => print(config.trim_end()),
-    }
+    let document = json!({ "path": path.to_string_lossy(), "config": config, "written": !is_dry_run });
+    print_result(json, &document, config.trim_end());
     if !is_dry_run {
         note(Tone::Good, "wrote", path.display().to_string());
-        note(Tone::Plain, "next:", "sandfan doctor");
+        next("sandfan doctor");
     }
     Ok(exit::SUCCESS)
 }
 
-pub(super) async fn doctor(provider: Option<String>, json: bool) -> Exit {
-    let repo = project::repo_if_any().await.ok().flatten();
-    let config = project::sources(repo.as_ref(), provider).and_then(ConfigBuilder::build);
-    let findings = sandfan::doctor::examine(project::current_folder()?, config.as_ref().map_err(Error::clone)).await;
+pub(super) async fn doctor(provider: Option<&str>, json: bool) -> Exit {
+    let folder = project::current_folder().map_err(Failure::usage)?;
+    let sources = match project::open().await {
+        Ok(project) => project.sources(),
+        // What is wrong with the repository becomes a finding.
+        Err(_) => project::standard_sources(Config::builder(&folder)),
+    };
+    let config = project::on_provider(sources, provider).and_then(ConfigBuilder::build);
+    let mut findings = sandfan::doctor::examine(folder, config.as_ref().map_err(Error::clone)).await;
+    for finding in &mut findings {
+        let text = finding.fix.as_mut().unwrap_or(&mut finding.detail);
+        *text = hinted(text, finding.hint.as_ref());
+    }
+    if json {
+        print_json(&json!({ "checks": findings }));
+    } else {
+        show(&findings);
+    }
+    exit::success_if(findings.iter().all(|finding| finding.status != Health::Failed))
+}
+
+fn show(findings: &[Finding]) {
     let width = findings.iter().map(|finding| finding.name.len()).max().unwrap_or(0);
-    let show = |Finding { name, status, detail, fix, .. }: &Finding| {
+    for Finding { name, status, detail, fix, .. } in findings {
         print(format!("{status:<7}  {name:<width$}  {}", sandfan::text::one_line(detail, 2000)));
         // What nobody has asked for gets one line.
-        fix.iter()
-            .filter(|_| *status != Health::Unused)
-            .for_each(|fix| print(format!("{:<7}  {:<width$}  fix: {fix}", "", "")));
-    };
-    match json {
-        true => print_json(&json!({ "checks": findings })),
-        false => findings.iter().for_each(show),
+        if let Some(fix) = fix
+            && *status != Health::Unused
+        {
+            print(format!("{:<7}  {:<width$}  fix: {fix}", "", ""));
+        }
     }
-    Ok(if findings.iter().any(|finding| finding.status == Health::Failed) { exit::FAILED } else { exit::SUCCESS })
 }
 
 pub(super) fn completions(shell: clap_complete::Shell) -> Exit {

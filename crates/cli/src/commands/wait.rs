@@ -1,9 +1,14 @@
-use sandfan::runner::{Cursor, News, Report, Runs, TaskStatus};
+//! `wait`.
+
+use std::time::Duration;
+
+use sandfan::Project;
+use sandfan::runner::{Cursor, News, Report, TaskStatus};
 use serde::Serialize;
 
 use crate::exit::{self, Exit, Failure};
 use crate::output::{Tone, note, print, print_json};
-use crate::{args, display, project};
+use crate::{args, display};
 
 #[derive(Serialize)]
 struct Document<'a> {
@@ -14,16 +19,18 @@ struct Document<'a> {
     cursor: String,
 }
 
-pub(super) async fn wait(args: args::Wait, json: bool) -> Exit {
+pub(super) async fn wait(project: &Project, args: args::Wait, json: bool) -> Exit {
     let id = args.run.as_deref().or(args.since.as_ref().map(Cursor::run));
-    let run = Runs::new(&project::repo().await?).find(id).map_err(Failure::usage)?;
+    let run = project.runs()?.find(id).map_err(Failure::usage)?;
     let mut watch = run.watch(args.since.as_ref())?;
     let is_enough = |news: &News| (args.any && !news.finished.is_empty()) || (args.reports && !news.reports.is_empty());
-    let waited =
-        tokio::time::timeout(args.timeout.unwrap_or(std::time::Duration::MAX), watch.until(|news, _| is_enough(news)));
-    let is_in_time = waited.await.ok().transpose()?.is_some();
+    let waiting = watch.until(|news, _| is_enough(news));
+    let waited = tokio::time::timeout(args.timeout.unwrap_or(Duration::MAX), waiting).await;
+    let is_in_time = waited.ok().transpose()?.is_some();
 
-    let (state, news, cursor) = (watch.state(), watch.news(), watch.cursor().to_string());
+    let state = watch.state();
+    let news = watch.news();
+    let cursor = watch.cursor().to_string();
     let is_dead = display::warn_if_dead(!news.is_over, state);
     let finished = || news.finished.iter().filter_map(|id| state.task(id));
     if json {
@@ -37,13 +44,10 @@ pub(super) async fn wait(args: args::Wait, json: bool) -> Exit {
         display::summarise(&run, state, false);
         note(Tone::Plain, "cursor:", cursor);
     }
-    let is_good = match is_enough(news) {
-        true => finished().all(|task| task.status == TaskStatus::Succeeded || !task.status.has_ended()),
-        false => state.succeeded(),
-    };
-    Ok(match is_good && !is_dead {
-        _ if !is_in_time => exit::TIMED_OUT,
-        true => exit::SUCCESS,
-        false => exit::FAILED,
-    })
+    if !is_in_time {
+        return Ok(exit::TIMED_OUT);
+    }
+    let is_news_good = finished().all(|task| task.status == TaskStatus::Succeeded || !task.status.has_ended());
+    let is_good = if is_enough(news) { is_news_good } else { state.succeeded() };
+    exit::success_if(is_good && !is_dead)
 }

@@ -1,7 +1,6 @@
 //! Shows the slow steps of a create in a log, and keeps the quick ones out.
 
 use std::collections::BTreeMap;
-use std::convert::Infallible;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -26,9 +25,13 @@ impl Steps {
         self.waiting().remove(label);
     }
 
-    pub(crate) async fn show(&self) -> Infallible {
+    /// Prints each step that turns out slow, until `work` is done.
+    pub(crate) async fn show_during<T>(&self, work: impl Future<Output = T>) -> T {
+        let mut work = std::pin::pin!(work);
         loop {
-            tokio::time::sleep(SLOW / 4).await;
+            if let Ok(result) = tokio::time::timeout(SLOW / 4, &mut work).await {
+                return result;
+            }
             self.waiting().retain(|label, (text, since)| {
                 let is_quick = since.elapsed() < SLOW;
                 if !is_quick {

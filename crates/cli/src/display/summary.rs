@@ -2,13 +2,14 @@
 
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
+use std::path::Path;
 
-use sandfan::agents::Transcript;
+use sandfan::agents::{AgentEvent, Transcript};
 use sandfan::runner::{Conflict, LogStream, Phase, RunState, StoredRun, TaskState, TaskStatus};
 use sandfan::text::{counted, one_line};
 use serde::Serialize;
 
-use crate::output::{Tone, note, print, print_json, print_table};
+use crate::output::{next, print, print_json, print_table, warn};
 
 const TAIL_LINES: usize = 10;
 const TAIL_BYTES: u64 = 64 * 1024;
@@ -27,7 +28,8 @@ pub(crate) struct Document<'a> {
 
 impl<'a> Document<'a> {
     pub(crate) fn new(is_live: bool, state: &'a RunState) -> Self {
-        Self { state, runner: (!state.ended).then_some(if is_live { "live" } else { "dead" }) }
+        let runner = if is_live { "live" } else { "dead" };
+        Self { state, runner: if state.ended { None } else { Some(runner) } }
     }
 }
 
@@ -43,36 +45,16 @@ pub(crate) fn print_state(run: &StoredRun, state: &RunState) {
 pub(crate) fn summarise(run: &StoredRun, state: &RunState, json: bool) {
     for Conflict { task, with, files, .. } in state.conflicts.iter().take(MAX_CONFLICTS) {
         let files = one_line(files.join(", "), 200);
-        note(Tone::Warning, "warning:", format!("the branches of `{with}` and `{task}` conflict in {files}"));
+        warn(format!("the branches of `{with}` and `{task}` conflict in {files}"));
     }
     if state.conflicts.len() > MAX_CONFLICTS {
-        note(Tone::Warning, "warning:", "more branches conflict; `sandfan status --json` lists them");
+        warn("more branches conflict; `sandfan status --json` lists them");
     }
     if json {
         return print_state(run, state);
     }
     let is_live = has_runner(run, state);
-    let row = |task: &TaskState| {
-        let status = match (task.waiting_until, task.phase) {
-            _ if task.status == TaskStatus::Running && !is_live => "running (no runner)".into(),
-            (Some(until), _) => format!("rate limited until {}", super::clock(until)),
-            (_, Some(phase)) if task.status == TaskStatus::Running && phase != Phase::Run => {
-                format!("running ({phase})")
-            }
-            _ => task.status.to_string(),
-        };
-        let or_dash = |cell: Option<String>| cell.unwrap_or("-".into());
-        [
-            task.id.clone(),
-            status,
-            task.provider.clone(),
-            time(task),
-            or_dash(cost(task)),
-            changes(task),
-            or_dash(task.branch.clone()),
-        ]
-    };
-    let rows = state.tasks.iter().map(row);
+    let rows = state.tasks.iter().map(|task| row(task, is_live));
     if state.tasks.iter().any(|task| task.agent_kind.is_some()) {
         print_table(["TASK", "STATUS", "PROVIDER", "TIME", "COST", "CHANGES", "BRANCH"], rows);
     } else {
@@ -81,30 +63,50 @@ pub(crate) fn summarise(run: &StoredRun, state: &RunState, json: bool) {
         print_table(["TASK", "STATUS", "PROVIDER", "TIME", "CHANGES", "BRANCH"], rows);
     }
 
-    let failures =
-        || state.tasks.iter().filter(|task| matches!(task.status, TaskStatus::Failed | TaskStatus::TimedOut));
-    for task in failures().take(MAX_TAILS) {
-        print(format!("\n{}: {}", task.id, one_line(task.error.as_deref().unwrap_or_default(), 2000)));
-        tail(run, task).iter().for_each(|line| print(format!("  | {line}")));
+    for task in state.tasks.iter().filter(has_failed).take(MAX_TAILS) {
+        let error = one_line(task.error.as_deref().unwrap_or_default(), 2000);
+        print(format!("\n{}: {error}{}", task.id, tail(run, task)));
     }
+    suggest_commands(state);
+}
 
-    let name = |task: &TaskState| format!("{}/{}", run.id(), task.id);
-    let is_safe = |task: &&TaskState| task.status == TaskStatus::Succeeded && task.committed_secrets.is_empty();
-    let has_work_to_merge = state.tasks.iter().filter(is_safe).any(|task| task.branch.is_some());
-    let kept = state.tasks.iter().find(|task| task.workspace.is_some() && task.status.has_ended());
-    let next = [
-        state
-            .tasks
-            .iter()
-            .find(|task| task.summary.is_some() || task.reports > 0)
-            .map(|_| format!("sandfan summary {}", run.id())),
-        failures().next().map(|task| format!("sandfan logs {}", name(task))),
-        state.tasks.iter().find(|task| task.branch.is_some()).map(|task| format!("sandfan diff {}", name(task))),
-        failures().next().filter(|_| state.ended).map(|_| format!("sandfan resume {} --failed", run.id())),
-        has_work_to_merge.then(|| format!("sandfan merge {}", run.id())),
-        kept.map(|_| "sandfan ws ls".into()),
-    ];
-    next.into_iter().flatten().for_each(|command| note(Tone::Plain, "next:", command));
+fn has_failed(task: &&TaskState) -> bool {
+    matches!(task.status, TaskStatus::Failed | TaskStatus::TimedOut)
+}
+
+fn row(task: &TaskState, is_live: bool) -> [String; 7] {
+    let is_running = task.status == TaskStatus::Running;
+    let status = match (task.waiting_until, task.phase) {
+        _ if is_running && !is_live => "running (no runner)".into(),
+        (Some(until), _) => format!("rate limited until {}", super::clock(until)),
+        (_, Some(phase)) if is_running && phase != Phase::Run => format!("running ({phase})"),
+        _ => task.status.to_string(),
+    };
+    let [cost, branch] = [cost(task), task.branch.clone()].map(|cell| cell.unwrap_or("-".into()));
+    [task.id.clone(), status, task.provider.clone(), time(task), cost, changes(task), branch]
+}
+
+fn suggest_commands(RunState { run, tasks, ended, .. }: &RunState) {
+    let failure = tasks.iter().find(has_failed);
+    if tasks.iter().any(|task| task.summary.is_some() || task.reports > 0) {
+        next(format!("sandfan summary {run}"));
+    }
+    if let Some(task) = failure {
+        next(format!("sandfan logs {run}/{}", task.id));
+    }
+    let with_work = || tasks.iter().filter(|task| task.branch.is_some());
+    if let Some(task) = with_work().next() {
+        next(format!("sandfan diff {run}/{}", task.id));
+    }
+    if failure.is_some() && *ended {
+        next(format!("sandfan resume {run} --failed"));
+    }
+    if with_work().any(|task| task.status == TaskStatus::Succeeded && task.committed_secrets.is_empty()) {
+        next(format!("sandfan merge {run}"));
+    }
+    if tasks.iter().any(|task| task.workspace.is_some() && task.status.has_ended()) {
+        next("sandfan ws ls");
+    }
 }
 
 pub(crate) fn dollars(amount: f64) -> String {
@@ -113,7 +115,10 @@ pub(crate) fn dollars(amount: f64) -> String {
 
 /// The cost of an agent's task that has started.
 pub(crate) fn cost(task: &TaskState) -> Option<String> {
-    task.agent_kind.as_ref().and(task.base.as_ref()).map(|_| task.cost.map_or("unknown".into(), dollars))
+    if task.agent_kind.is_none() || task.base.is_none() {
+        return None;
+    }
+    Some(task.cost.map_or("unknown".into(), dollars))
 }
 
 pub(crate) fn time(task: &TaskState) -> String {
@@ -125,30 +130,45 @@ pub(crate) fn time(task: &TaskState) -> String {
 }
 
 pub(crate) fn changes(task: &TaskState) -> String {
-    match (&task.commit, task.files) {
-        (None, _) if task.status == TaskStatus::Succeeded => "none".into(),
-        (None, _) => "-".into(),
-        (_, files) => {
-            format!("{} +{} -{}", counted(files, "file"), task.insertions, task.deletions)
-        }
+    match task.commit {
+        Some(_) => format!("{} +{} -{}", counted(task.files, "file"), task.insertions, task.deletions),
+        None if task.status == TaskStatus::Succeeded => "none".into(),
+        None => "-".into(),
     }
 }
 
-/// The last lines of each stream of the step that failed.
-pub(crate) fn tail(run: &StoredRun, task: &TaskState) -> Vec<String> {
+/// The parser for one of a task's logs. Only the stdout of its work is in the agent's format.
+pub(crate) fn transcript(task: &TaskState, phase: Phase, stream: LogStream) -> Transcript {
+    match &task.agent_kind {
+        Some(kind) if phase == Phase::Run && stream == LogStream::Stdout => Transcript::new(kind),
+        _ => Transcript::new(""),
+    }
+}
+
+/// The last lines of each stream of the step that failed, each after a newline and a bar.
+pub(crate) fn tail(run: &StoredRun, task: &TaskState) -> String {
     let phase = task.phase.filter(|&phase| phase != Phase::Save).unwrap_or(Phase::Run);
-    let last_lines = |stream| {
-        let mut file = File::open(run.log(task, phase, stream)).ok()?;
-        let start = file.seek(SeekFrom::Start(file.metadata().ok()?.len().saturating_sub(TAIL_BYTES))).ok()?;
-        let (mut bytes, mut lines) = (Vec::new(), Vec::new());
-        file.take(TAIL_BYTES).read_to_end(&mut bytes).ok()?;
-        let first_whole = bytes.iter().position(|&byte| byte == b'\n').filter(|_| start > 0).map_or(0, |end| end + 1);
-        let is_main = (phase, stream) == (Phase::Run, LogStream::Stdout);
-        let mut transcript = Transcript::new(task.agent_kind.as_deref().filter(|_| is_main).unwrap_or_default());
-        let mut keep = |event: sandfan::agents::AgentEvent| lines.push(one_line(event.to_string(), 300));
-        transcript.push(&bytes[first_whole..], &mut keep);
+    let mut tail = String::new();
+    for stream in [LogStream::Stdout, LogStream::Stderr] {
+        let Ok(bytes) = read_end(&run.log(task, phase, stream)) else { continue };
+        let mut lines = Vec::new();
+        let mut keep = |event: AgentEvent| lines.push(format!("\n  | {}", one_line(event.to_string(), 300)));
+        let mut transcript = transcript(task, phase, stream);
+        transcript.push(&bytes, &mut keep);
         transcript.finish(keep);
-        Some(lines.split_off(lines.len().saturating_sub(TAIL_LINES)))
-    };
-    [LogStream::Stdout, LogStream::Stderr].into_iter().filter_map(last_lines).flatten().collect()
+        tail += &lines[lines.len().saturating_sub(TAIL_LINES)..].concat();
+    }
+    tail
+}
+
+/// The end of a file, from the first line that starts there.
+fn read_end(path: &Path) -> std::io::Result<Vec<u8>> {
+    let mut file = File::open(path)?;
+    let start = file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(TAIL_BYTES)))?;
+    let mut bytes = Vec::new();
+    file.take(TAIL_BYTES).read_to_end(&mut bytes)?;
+    match bytes.iter().position(|&byte| byte == b'\n') {
+        Some(end) if start > 0 => Ok(bytes.split_off(end + 1)),
+        _ => Ok(bytes),
+    }
 }

@@ -51,10 +51,14 @@ fn a_bad_plan_names_its_line_and_a_fix() {
             format!("[providers.box]\nlfs = true\nkind = 'worktree'\ndri = 'x'\n{TASK}"),
             "4:1: unknown key `dri`; did you mean `dir`?",
         ),
+        (format!("[providers.box]\nlfs = 'yes'\nkind = 'worktree'\n{TASK}"), "2:7: expected a boolean"),
         (
-            format!("[providers.box]\nlfs = 'yes'\nkind = 'worktree'\n{TASK}"),
-            "2:7: invalid type: string \"yes\", expected a boolean",
+            format!("[providers.worktree]\nmax_paralel = 1\n{TASK}"),
+            "2:1: unknown key `max_paralel`; did you mean `max_parallel`?",
         ),
+        (format!("[providers.e2b]\n\nlifetime = 'long'\n{TASK}"), "3:12: \"long\" is not a duration"),
+        (format!("{TASK}env = {{ DAY = 2024-01-02 }}"), "4:15: put the date or time in quotes"),
+        (format!("{TASK}ports = [80,\n 70000]"), "5:2: expected a number up to 65535"),
         (
             format!("[providers.box]\nkind = 'work-tree'\n{TASK}"),
             "2:8: unknown kind of provider `work-tree`; did you mean `worktree`?",
@@ -86,6 +90,24 @@ fn an_error_names_the_file_that_the_value_came_from() {
         .says(["sandfan/config.toml:4:9: task `a`: there is no agent"]);
     project.write("sandfan.toml", b"# caf\xe9");
     project.plan(TASK, &[]).exits(2).says(["sandfan.toml:1: this is not UTF-8"]);
+}
+
+#[test]
+fn a_value_of_the_wrong_type_is_not_quoted_since_it_may_be_a_secret() {
+    let project = Project::new();
+    for line in ["env = 'TOKEN=hunter2'", "retries = 'hunter2'", "[providers.worktree]\ninclude = 'hunter2'"] {
+        let said = project.plan(&format!("{TASK}{line}"), &[]).exits(2).says(["expected"]).stderr();
+        assert!(!said.contains("hunter2"), "{said}");
+    }
+}
+
+#[test]
+fn text_on_stdin_that_is_past_the_limit_is_refused_and_not_cut() {
+    let project = Project::new();
+    // Without its carriage returns, the part that is read would fit.
+    project.write("../long", ":\r\n".repeat(6 * 1024 * 1024));
+    let stdin = std::fs::File::open(project.top().join("long")).unwrap();
+    Ran::from(project.cli(&["run", "--agent", "claude", "--dry-run", "-"]).stdin(stdin)).exits(2).says(["16 MiB"]);
 }
 
 #[test]

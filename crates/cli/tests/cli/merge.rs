@@ -51,6 +51,14 @@ fn what_is_left_out_is_explained_with_no_empty_log_and_no_agent_that_the_user_la
 }
 
 #[test]
+fn no_git_merge_is_suggested_if_nothing_was_merged() {
+    let project = Project::new();
+    project.plan(&task("breaks", "touch broken"), &[]).exits(0);
+    let shown = project.run(&["merge", "--verify", "test ! -e broken"]).exits(1).stdout();
+    assert!(shown.contains("rejected") && !shown.contains("git merge"), "{shown}");
+}
+
+#[test]
 fn a_conflict_blocks_only_its_dependants_and_order_follows_dependencies() {
     let project = Project::new();
     let plan = task("last", "touch last") + "after = 'idle'\n" + &task("idle", "true") + "after = 'two'\n";

@@ -1,15 +1,14 @@
 //! Agents from `[agents.NAME]` tables, and from Claude Code's definition files.
 
-use std::collections::BTreeMap;
-use std::fs::File;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use sandfan_agents::Agent;
-use sandfan_core::{Command, Context, Error, Labels, Result};
+use sandfan_core::{Command, Error, Labels, Result};
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::sources::{Sources, read_text};
+use super::sources::{Sources, read_file};
 use super::values::{Names, Parsed};
 
 /// Links can make a folder hold itself.
@@ -78,9 +77,12 @@ pub(super) fn build(
     sources: &Sources,
 ) -> Result<Agents> {
     // A defined agent is Claude Code, so it follows that program's settings.
-    let for_claude = tables.get("claude").filter(|table| table.command.is_none());
-    let follow = |agent| for_claude.into_iter().fold(agent, |agent, table| table.adjust(agent));
-    let mut agents: Agents = defined.into_iter().map(|(name, agent)| (name, agent.map(follow))).collect();
+    let mut agents = defined;
+    if let Some(claude) = tables.get("claude").filter(|table| table.command.is_none()) {
+        for agent in agents.values_mut().flatten() {
+            *agent = claude.adjust(agent.clone());
+        }
+    }
     agents.extend(Agent::built_in().map(|agent| (agent.kind().to_owned(), Ok(agent))));
     for (name, table) in tables {
         let fault = |message| sources.error(name.span(), message);
@@ -92,9 +94,9 @@ pub(super) fn build(
             let checked = names.get_ref().0.iter().try_for_each(|name| Command::validate_env_name(name));
             checked.map_err(|error| sources.error(names.span(), error.message()))?;
         }
-        let agent = table.program(sources)?.map(Ok).or_else(|| agents.remove(name.get_ref()));
-        let agent = agent
-            .ok_or_else(|| fault("missing key `command`, since no agent of this name is built in or defined".into()))?;
+        let Some(agent) = table.program(sources)?.map(Ok).or_else(|| agents.remove(name.get_ref())) else {
+            return Err(fault("missing key `command`, since no agent of this name is built in or defined".into()));
+        };
         agents.insert(name.into_inner(), agent.map(|agent| table.adjust(agent)));
     }
     Ok(agents)
@@ -102,21 +104,22 @@ pub(super) fn build(
 
 /// The agents that the `.md` files under `folder` define.
 pub(super) fn defined_in(folder: &Path) -> Agents {
-    let (mut agents, mut homes) = (Agents::new(), BTreeMap::new());
+    let mut agents = Agents::new();
+    let mut seen = BTreeMap::new();
     for path in markdown_files(folder, MAX_DEPTH) {
         let file = path.display().to_string();
-        let text = File::open(&path).context(|| format!("cannot read {file}")).and_then(|open| read_text(&file, open));
-        // A file that cannot be read must not give way to another agent of the name that it probably has.
-        let unread = |error| Some((path.file_stem()?.to_str()?.to_owned(), Err(error)));
-        let Some((name, mut agent)) =
-            text.as_deref().map_or_else(|error| unread(error.clone()), Agent::from_definition)
-        else {
-            continue;
+        let text = read_file(&path);
+        let definition = match &text {
+            Ok(text) => Agent::from_definition(text),
+            // A file that cannot be read must not give way to another agent of the name that it probably has.
+            Err(error) => path.file_stem().map(|name| (name.display().to_string(), Err(error.clone()))),
         };
-        if let Some((other, _)) =
-            homes.insert(name.clone(), (file.clone(), text.clone().ok())).filter(|(_, other)| *other != text.ok())
+        let Some((name, mut agent)) = definition else { continue };
+        let text = text.ok();
+        if let Some((other_file, other_text)) = seen.insert(name.clone(), (file.clone(), text.clone()))
+            && other_text != text
         {
-            agent = Err(Error::invalid(format!("{other} defines it too: rename one")));
+            agent = Err(Error::invalid(format!("{other_file} defines it too: rename one")));
         }
         let placed = |error: Error| Error::new(error.kind(), format!("{file}: {}", error.message()));
         if !agents.get(&name).is_some_and(Result::is_err) && name != "shell" {
@@ -127,12 +130,14 @@ pub(super) fn defined_in(folder: &Path) -> Agents {
 }
 
 fn markdown_files(folder: &Path, depth: usize) -> Vec<PathBuf> {
-    let mut paths: Vec<_> =
-        std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
-    paths.sort();
-    let files = |path: PathBuf| match path.is_dir() && depth > 0 {
-        true => markdown_files(&path, depth - 1),
-        false => Vec::from_iter((path.is_file() && path.extension().is_some_and(|kind| kind == "md")).then_some(path)),
-    };
-    paths.into_iter().flat_map(files).collect()
+    let Ok(entries) = std::fs::read_dir(folder) else { return Vec::new() };
+    let mut files = Vec::new();
+    for path in BTreeSet::from_iter(entries.flatten().map(|entry| entry.path())) {
+        if path.is_dir() && depth > 0 {
+            files.extend(markdown_files(&path, depth - 1));
+        } else if path.is_file() && path.extension().is_some_and(|kind| kind == "md") {
+            files.push(path);
+        }
+    }
+    files
 }

@@ -3,20 +3,14 @@ use std::time::Duration;
 
 use sandfan_agents::Limits;
 use sandfan_core::Result;
-use sandfan_core::text::one_line;
-use toml::Spanned;
+use sandfan_core::text::{one_line, suggest};
 
 use super::agents::{self, Agents};
 use super::document::{self, Document, TaskTable};
-use super::sources::{NOWHERE, Sources, Trust};
+use super::sources::{Sources, Trust, given};
 use super::values::{Names, Parsed};
 use super::{Config, providers};
 use crate::Registry;
-
-/// A setting that comes from no file.
-fn given<T>(value: Option<T>) -> Option<Spanned<T>> {
-    value.map(|value| Spanned::new(NOWHERE, value))
-}
 
 /// Collects the sources of a [`Config`]. Later ones win, key by key. No file is read unless asked.
 #[derive(Debug)]
@@ -27,7 +21,7 @@ pub struct ConfigBuilder {
     sources: Sources,
     defined_agents: Agents,
     reads_standard_files: bool,
-    /// The task keys that flags set.
+    /// The task keys that override the files.
     forced: TaskTable,
     typed_in: Option<String>,
 }
@@ -42,14 +36,10 @@ impl ConfigBuilder {
     /// Adds the user's `sandfan/config.toml` and then the project's `sandfan.toml`, where they exist,
     /// and the agents that are defined in the user's `.claude/agents/` and then the project's.
     pub fn standard_files(mut self) -> Result<Self> {
-        let user = sandfan_core::user_config_dir().ok().map(|folder| folder.join("config.toml"));
-        let files = user
-            .map(|path| (path, Trust::User))
-            .into_iter()
-            .chain([(self.project.join("sandfan.toml"), Trust::Project)]);
-        for (path, trust) in files.filter(|(path, _)| path.exists()) {
-            self.sources.add_file(&path, trust)?;
+        if let Ok(folder) = sandfan_core::user_config_dir() {
+            self.sources.add_file_if_any(&folder.join("config.toml"), Trust::User)?;
         }
+        self.sources.add_file_if_any(&self.project.join("sandfan.toml"), Trust::Project)?;
         let own = std::env::var_os("CLAUDE_CONFIG_DIR").filter(|folder| !folder.is_empty()).map(PathBuf::from);
         let own = own.or_else(|| Some(std::env::home_dir()?.join(".claude")));
         for folder in own.into_iter().chain([self.project.join(".claude")]) {
@@ -61,8 +51,11 @@ impl ConfigBuilder {
 
     /// As in Claude Code, each folder from the root down to where the tasks were typed may define agents, and the nearest wins.
     fn with_nested_agents(mut self) -> Self {
+        if !self.reads_standard_files {
+            return self;
+        }
         let mut folder = self.project.clone();
-        for part in self.typed_in.iter().filter(|_| self.reads_standard_files).flat_map(Path::new) {
+        for part in Path::new(self.typed_in.as_deref().unwrap_or_default()) {
             folder.push(part);
             self.defined_agents.extend(agents::defined_in(&folder.join(".claude/agents")));
         }
@@ -87,15 +80,16 @@ impl ConfigBuilder {
 
     /// Puts every task on this provider, whatever the files say.
     pub fn provider(mut self, name: impl Into<String>) -> Self {
-        self.forced.provider = given(Some(name.into()));
+        self.forced.provider = given(name.into());
         self
     }
 
     /// Gives every agent's task those of `limits` that are set, whatever the files say.
     pub fn limits(mut self, Limits { model, tools, max_turns, max_cost, .. }: Limits) -> Self {
-        (self.forced.model, self.forced.tools) = (given(model), given(tools.map(Names)));
-        self.forced.max_turns = given(max_turns.map(|turns| Parsed(turns as usize)));
-        self.forced.max_cost = given(max_cost.map(Parsed));
+        self.forced.model = model.and_then(given);
+        self.forced.tools = tools.map(Names).and_then(given);
+        self.forced.max_turns = max_turns.and_then(|turns| given(Parsed(turns as usize)));
+        self.forced.max_cost = max_cost.map(Parsed).and_then(given);
         self
     }
 
@@ -107,13 +101,13 @@ impl ConfigBuilder {
 
     /// Gives every task this `timeout`, whatever the files say.
     pub fn timeout(mut self, limit: Duration) -> Self {
-        self.forced.timeout = given(Some(Parsed(limit)));
+        self.forced.timeout = given(Parsed(limit));
         self
     }
 
     /// Gives every task this `idle_timeout`, whatever the files say.
     pub fn idle_timeout(mut self, limit: Duration) -> Self {
-        self.forced.idle_timeout = given(Some(Parsed(limit)));
+        self.forced.idle_timeout = given(Parsed(limit));
         self
     }
 
@@ -129,13 +123,12 @@ impl ConfigBuilder {
         let agents = agents::build(agents, defined_agents, &sources)?;
         // An embedder may yet add the default agent to the runner.
         let unknown_agent = defaults.agent.as_ref().filter(|name| !agents.contains_key(name.get_ref())).map(|name| {
-            let hint = sandfan_core::text::suggest(name.get_ref(), agents.keys().map(String::as_str));
+            let hint = suggest(name.get_ref(), agents.keys().map(String::as_str));
             Err(sources.error(name.span(), format!("there is no agent `{}`; {hint}", one_line(name.get_ref(), 70))))
         });
         if let Some(id) = &defaults.id {
             return Err(sources.error(id.span(), "`id` cannot have a default: give each task its own"));
         }
-        let (max_parallel, max_cost) = (max_parallel.map(|count| count.0), max_cost.map(|dollars| dollars.0));
         let config = Config {
             project,
             sources,
@@ -145,8 +138,8 @@ impl ConfigBuilder {
             agents,
             named_agents,
             unknown_agent,
-            max_parallel,
-            max_cost,
+            max_parallel: max_parallel.map(|count| count.0),
+            max_cost: max_cost.map(|dollars| dollars.0),
             local_only,
             defaults,
             tasks: task,

@@ -5,15 +5,15 @@ use std::ops::Range;
 use std::time::Duration;
 
 use sandfan_core::{Capability, Gpu, Network};
-use sandfan_runner::{AgentOn, Plan};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use super::agents::AgentTable;
-use super::sources::NOWHERE;
+use super::sources::{NOWHERE, given};
 use super::values::{Names, Parsed};
+use crate::runner::{AgentOn, Plan};
 
 pub(super) fn as_value(table: Spanned<DeTable<'_>>) -> Spanned<DeValue<'_>> {
     Spanned::new(table.span(), DeValue::Table(table.into_inner()))
@@ -70,7 +70,10 @@ macro_rules! task_table {
 
         impl TaskTable {
             pub(super) fn span_of(&self, key: &str) -> Option<Range<usize>> {
-                [$((stringify!($key), self.$key.as_ref().map(Spanned::span))),*].into_iter().find(|(name, _)| *name == key)?.1
+                match key {
+                    $(stringify!($key) => self.$key.as_ref().map(Spanned::span),)*
+                    _ => None,
+                }
             }
 
             /// Takes each key that is not set from `defaults`.
@@ -159,12 +162,11 @@ task_table! {
 impl TaskTable {
     /// A table for each text from a command line, typed in `dir`: a prompt for `agent`, or else a shell line.
     pub(super) fn ad_hoc(agent: Option<&str>, texts: &[String], dir: Option<&str>) -> Vec<Spanned<Self>> {
-        let given = |text: &str| Some(Spanned::new(NOWHERE, text.to_owned()));
         let table = |(id, text): (String, &String)| {
-            let common = Self { id: given(&id), dir: dir.and_then(given), ..Self::default() };
+            let common = Self { id: given(id), dir: dir.map(String::from).and_then(given), ..Self::default() };
             match agent {
-                Some(agent) => Self { agent: given(agent), prompt: given(text), ..common },
-                None => Self { run: given(text), ..common },
+                Some(agent) => Self { agent: given(agent.into()), prompt: given(text.clone()), ..common },
+                None => Self { run: given(text.clone()), ..common },
             }
         };
         Plan::ids_for(texts).into_iter().zip(texts).map(|pair| Spanned::new(NOWHERE, table(pair))).collect()

@@ -39,7 +39,9 @@ impl Registry {
         let mut root = generator.into_root_schema_for::<Document>();
         root.insert("title".into(), "sandfan".into());
         root.insert("definitions".into(), tables.into_iter().chain([("a-provider".into(), by_kind)]).collect());
-        root.pointer_mut("/properties/providers").into_iter().for_each(|place| *place = providers.clone());
+        if let Some(place) = root.pointer_mut("/properties/providers") {
+            *place = providers;
+        }
         RecursiveTransform(for_toml).transform(&mut root);
         format!("{:#}", root.as_value())
     }
@@ -51,7 +53,9 @@ fn table(kind: &Kind, generator: &mut SchemaGenerator) -> Value {
     table["properties"]["max_parallel"] = generator.subschema_for::<Parsed<usize>>().into();
     table["properties"]["max_parallel"]["description"] = "How many of its tasks run at once.".into();
     // Another source may give what this file leaves out.
-    table.as_object_mut().map(|table| table.remove("required"));
+    if let Some(table) = table.as_object_mut() {
+        table.remove("required");
+    }
     table
 }
 
@@ -61,10 +65,12 @@ fn for_toml(schema: &mut Schema) {
         schema.remove("default");
     }
     if let Some(Value::String(text)) = schema.get_mut("description") {
-        while let Some((open, middle, close)) =
-            text.find("](").and_then(|at| Some((text[..at].rfind('[')?, at, at + text[at..].find(')')?)))
+        // Turns `[words](target)` into `words`.
+        while let Some((before, after)) = text.split_once("](")
+            && let Some((start, words)) = before.rsplit_once('[')
+            && let Some((_, rest)) = after.split_once(')')
         {
-            *text = [&text[..open], &text[open + 1..middle], &text[close + 1..]].concat();
+            *text = [start, words, rest].concat();
         }
         *text = text.trim().replace('\n', " ");
     }

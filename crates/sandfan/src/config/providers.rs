@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use sandfan_core::text::one_line;
-use sandfan_core::text::suggest;
+use sandfan_core::text::{one_line, suggest};
 use sandfan_core::{AnyProvider, Error, Labels, Result};
+use serde::de::DeserializeOwned;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
+use super::deserializer::Value;
 use super::document::as_value;
 use super::sources::{NOWHERE, Sources};
 use super::values::Parsed;
@@ -33,28 +34,23 @@ pub(super) fn build(
     sources: &Sources,
 ) -> Result<BTreeMap<String, Configured>> {
     let mut providers = BTreeMap::new();
-    for (name, table) in
-        tables.map(|tables| as_table(tables, sources)).transpose()?.into_iter().flat_map(Spanned::into_inner)
-    {
+    let tables = match tables {
+        Some(tables) => as_table(tables, sources)?.into_inner(),
+        None => DeTable::new(),
+    };
+    for (name, table) in tables {
         let name = Spanned::new(name.span(), name.into_inner().into_owned());
-        let context = ProviderContext { name: name.get_ref(), project };
-        let configured = from_table(&name, as_table(table, sources)?, registry, context, sources)?;
+        let configured = from_table(&name, as_table(table, sources)?, registry, project, sources)?;
         providers.insert(name.into_inner(), configured);
     }
     for (&name, kind) in &registry.kinds {
-        providers.entry(name.to_owned()).or_insert_with(|| {
-            let provider =
-                instantiate(kind, Spanned::new(NOWHERE, DeTable::new()), ProviderContext { name, project }, sources);
-            let needs_table = |error: Error| {
-                Error::invalid(format!("`{name}` needs a [providers.{name}] table: {}", error.message()))
-            };
-            Configured {
-                provider: provider.map_err(needs_table),
-                max_parallel: None,
-                position: None,
-                project_keys: None,
-            }
-        });
+        if !providers.contains_key(name) {
+            let no_table = Spanned::new(NOWHERE, DeTable::new());
+            let provider = instantiate(kind, no_table, ProviderContext { name, project }, sources)
+                .map_err(|error| Error::invalid(format!("`{name}` needs a [providers.{name}] table: {error}")));
+            let configured = Configured { provider, max_parallel: None, position: None, project_keys: None };
+            providers.insert(name.into(), configured);
+        }
     }
     Ok(providers)
 }
@@ -71,7 +67,7 @@ fn from_table(
     name: &Spanned<String>,
     mut table: Spanned<DeTable<'_>>,
     registry: &Registry,
-    context: ProviderContext<'_>,
+    project: &Path,
     sources: &Sources,
 ) -> Result<Configured> {
     if !Labels::is_valid(name.get_ref()) {
@@ -79,28 +75,27 @@ fn from_table(
     }
     let position = table.get_ref().keys().map(|key| key.span().start).chain([name.span().start]).min();
     let project_keys = project_keys(name.get_ref(), &table, sources)?;
-    let named_kind: Option<Spanned<String>> =
-        table.get_mut().remove("kind").map(|kind| sources.read(kind)).transpose()?;
+    let named_kind: Option<Spanned<String>> = take(&mut table, "kind", sources)?;
     let kind_name = named_kind.as_ref().unwrap_or(name);
     let Some(kind) = registry.kinds.get(kind_name.get_ref().as_str()) else {
         let hint = suggest(kind_name.get_ref(), registry.kinds.keys().copied());
         let advice = if named_kind.is_some() { "" } else { " (a table with no `kind` takes its name for one)" };
-        return Err(sources.error(
-            kind_name.span(),
-            format!("unknown kind of provider `{}`{advice}; {hint}", one_line(kind_name.get_ref(), 70)),
-        ));
+        let message = format!("unknown kind of provider `{}`{advice}; {hint}", one_line(kind_name.get_ref(), 70));
+        return Err(sources.error(kind_name.span(), message));
     };
-    let max_parallel: Option<Parsed<usize>> =
-        table.get_mut().remove("max_parallel").map(|count| sources.read(count)).transpose()?;
-    let keys = table.get_ref().keys();
-    if let Some(key) =
-        keys.filter(|key| kind.user_keys.contains(&key.get_ref().as_ref())).find(|key| !sources.is_users(key.span()))
-    {
+    let max_parallel: Option<Parsed<usize>> = take(&mut table, "max_parallel", sources)?;
+    let mut user_keys = table.get_ref().keys().filter(|key| kind.user_keys.contains(&key.get_ref().as_ref()));
+    if let Some(key) = user_keys.find(|key| !sources.is_users(key.span())) {
         let message = "may be set only in your own sandfan/config.toml, never by a file in a repository";
         return Err(sources.error(key.span(), format!("`{}` {message}", key.get_ref())));
     }
-    let provider = Ok(instantiate(kind, table, context, sources)?);
+    let provider = Ok(instantiate(kind, table, ProviderContext { name: name.get_ref(), project }, sources)?);
     Ok(Configured { provider, max_parallel: max_parallel.map(|count| count.0), position, project_keys })
+}
+
+/// Removes and reads one of the keys that every kind has.
+fn take<T: DeserializeOwned>(table: &mut Spanned<DeTable<'_>>, key: &str, sources: &Sources) -> Result<Option<T>> {
+    table.get_mut().remove(key).map(|value| sources.read(value)).transpose()
 }
 
 fn project_keys(name: &str, table: &Spanned<DeTable<'_>>, sources: &Sources) -> Result<Option<String>> {
@@ -116,7 +111,11 @@ fn instantiate(
     sources: &Sources,
 ) -> Result<AnyProvider> {
     let span = table.span();
-    let built = (kind.build)(as_value(table), context)
-        .map_err(|error| sources.toml_error(&error, span.clone(), &["kind", "max_parallel"]))?;
+    let built = (kind.build)(Value(as_value(table)), context).map_err(|mut mistake| {
+        if let Some((_, known)) = &mut mistake.unknown_key {
+            known.extend(["kind", "max_parallel"]);
+        }
+        sources.locate(mistake, span.clone())
+    })?;
     built.map_err(|error| sources.error(span, error.message()))
 }

@@ -8,50 +8,21 @@ use std::io::Read;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use sandfan_core::text::one_line;
-use sandfan_core::text::suggest;
 use sandfan_core::{Context, Error, ErrorKind, Result};
-use serde::de::{DeserializeOwned, IntoDeserializer};
+use serde::de::DeserializeOwned;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
+
+use super::deserializer::{Mistake, Value};
 
 const MAX_BYTES: u64 = 64 * 1024 * 1024;
 /// The span of a value that comes from no file.
 pub(super) const NOWHERE: Range<usize> = usize::MAX..usize::MAX;
 
-/// Keys that mean the same in other tools, and what they are here.
-const SYNONYMS: &[(&str, &str)] = &[
-    ("needs", "after"),
-    ("depends_on", "after"),
-    ("depends", "after"),
-    ("deps", "after"),
-    ("name", "id"),
-    ("command", "run"),
-    ("cmd", "run"),
-    ("script", "run"),
-    ("environment", "env"),
-    ("cwd", "dir"),
-    ("workdir", "dir"),
-    ("working_directory", "dir"),
-    ("setup", "prepare"),
-    ("test", "verify"),
-    ("backend", "provider"),
-    ("jobs", "task"),
-    ("allowed_tools", "tools"),
-    ("budget", "max_cost"),
-    ("retry", "retries"),
-];
-
-/// serde's words, and ours.
-const PLAIN_WORDS: &[(&str, &str)] = &[
-    ("a sequence", "a list"),
-    ("expected a map", "expected a table"),
-    ("missing field", "missing key"),
-    ("expected i64", "expected a whole number"),
-    ("expected u32", "expected a whole number from 0 up"),
-    ("expected u16", "expected a number up to 65535"),
-    ("expected f64", "expected a number"),
-];
+/// A setting that comes from no file.
+pub(super) fn given<T>(value: T) -> Option<Spanned<T>> {
+    Some(Spanned::new(NOWHERE, value))
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Trust {
@@ -77,31 +48,28 @@ impl std::fmt::Debug for Sources {
     }
 }
 
-/// Reads a text file as editors save it: UTF-8 with or without a mark, or UTF-16 with one.
-pub(super) fn read_text(name: &str, reader: impl Read) -> Result<String> {
+fn read_text(name: &str, reader: impl Read) -> Result<String> {
     let mut bytes = Vec::new();
     reader.take(MAX_BYTES + 1).read_to_end(&mut bytes).context(|| format!("cannot read {name}"))?;
     if bytes.len() as u64 > MAX_BYTES {
         return Err(Error::new(ErrorKind::TooLarge, format!("{name} is larger than the limit of 64 MiB")));
     }
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<_> = rest.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16(&units).map_err(|_| Error::invalid(format!("{name} is damaged UTF-16: save it as UTF-8")))
-    };
-    match &bytes[..] {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => str::from_utf8(rest).map(Into::into).map_err(|error| {
-            let line = 1 + rest[..error.valid_up_to()].iter().filter(|&&byte| byte == b'\n').count();
-            Error::invalid(format!("{name}:{line}: this is not UTF-8: save the file as UTF-8"))
-        }),
-    }
+    sandfan_core::text::decode(name, &bytes)
+}
+
+pub(super) fn read_file(path: &Path) -> Result<String> {
+    let name = path.display().to_string();
+    read_text(&name, File::open(path).context(|| format!("cannot read {name}"))?)
 }
 
 impl Sources {
     pub(super) fn add_file(&mut self, path: &Path, trust: Trust) -> Result<()> {
         let file = File::open(path).context(|| format!("cannot read {}", path.display()))?;
         self.add(path.display().to_string(), path.parent().unwrap_or(path).into(), trust, file)
+    }
+
+    pub(super) fn add_file_if_any(&mut self, path: &Path, trust: Trust) -> Result<()> {
+        if path.exists() { self.add_file(path, trust) } else { Ok(()) }
     }
 
     pub(super) fn add(&mut self, name: String, folder: PathBuf, trust: Trust, reader: impl Read) -> Result<()> {
@@ -121,8 +89,10 @@ impl Sources {
             if let Some(version) = table.remove("version") {
                 self.check_version(version)?;
             }
-            if let Some(value) = table.remove("local_only") {
-                local_only = local_only.or(self.read::<bool>(value.clone())?.then(|| value.span()));
+            if let Some(value) = table.remove("local_only")
+                && self.read::<bool>(value.clone())?
+            {
+                local_only.get_or_insert(value.span());
             }
             merge(&mut merged, table);
         }
@@ -135,13 +105,11 @@ impl Sources {
         let line_start =
             source.padded.get(..span.start).and_then(|before| before.rfind('\n')).map_or(source.start, |end| end + 1);
         let line = source.padded[line_start..].lines().next().unwrap_or_default();
-        match line.contains(['\u{a0}', '“', '”', '‘', '’']) {
-            true => self.error(
-                span,
-                format!("{}; the line has a no-break space or curly quotes: retype them", error.message()),
-            ),
-            false => self.error(span, error.message()),
+        if line.contains(['\u{a0}', '“', '”', '‘', '’']) {
+            let advice = "the line has a no-break space or curly quotes: retype them";
+            return self.error(span, format!("{}; {advice}", error.message()));
         }
+        self.error(span, error.message())
     }
 
     fn check_version(&self, version: Spanned<DeValue<'_>>) -> Result<()> {
@@ -153,7 +121,7 @@ impl Sources {
 
     pub(super) fn read<T: DeserializeOwned>(&self, value: Spanned<DeValue<'_>>) -> Result<T> {
         let span = value.span();
-        T::deserialize(value.into_deserializer()).map_err(|error| self.toml_error(&error, span, &[]))
+        T::deserialize(Value(value)).map_err(|mistake| self.locate(mistake, span))
     }
 
     fn source(&self, span: &Range<usize>) -> Option<&Source> {
@@ -187,47 +155,22 @@ impl Sources {
     pub(super) fn error(&self, span: Range<usize>, message: impl AsRef<str>) -> Error {
         let Some(source) = self.source(&span) else { return Error::invalid(message.as_ref()) };
         let before = String::from_utf8_lossy(&source.padded.as_bytes()[source.start..span.start]);
-        let (line, column) =
-            (1 + before.matches('\n').count(), 1 + before.rsplit('\n').next().unwrap_or_default().chars().count());
+        let line = 1 + before.matches('\n').count();
+        let column = 1 + before.rsplit('\n').next().unwrap_or_default().chars().count();
         Error::invalid(format!("{}:{line}:{column}: {}", source.name, message.as_ref()))
     }
 
-    /// `more_keys` were taken out of the table before it was read, and may be suggested too.
-    pub(super) fn toml_error(&self, error: &toml::de::Error, fallback: Range<usize>, more_keys: &[&str]) -> Error {
-        self.error(error.span().unwrap_or(fallback), one_line(reword(error.message(), more_keys), 800))
+    /// An error at the place of `mistake`, or else at `fallback`.
+    pub(super) fn locate(&self, mistake: Mistake, fallback: Range<usize>) -> Error {
+        self.error(mistake.span.clone().unwrap_or(fallback), mistake.to_string())
     }
-}
-
-/// Turns serde's list of what it expected into a suggestion.
-fn reword(message: &str, more_keys: &[&str]) -> String {
-    let unknown = |(prefix, what)| {
-        let rest = message.strip_prefix(prefix)?;
-        Some((rest.split_once("`, expected").or(rest.split_once("`, there are no"))?, what))
-    };
-    let Some(((name, expected), what)) =
-        [("unknown field `", "key"), ("unknown variant `", "value")].into_iter().find_map(unknown)
-    else {
-        return match message {
-            "invalid type: map, expected a sequence" => {
-                "expected a list here; a task's header is [[task]], with two brackets".into()
-            }
-            _ => PLAIN_WORDS.iter().fold(message.to_owned(), |message, (theirs, ours)| message.replace(theirs, ours)),
-        };
-    };
-    let known: Vec<_> =
-        expected.split('`').skip(1).step_by(2).chain(more_keys.iter().copied().filter(|_| what == "key")).collect();
-    let hint = match SYNONYMS.iter().find(|(theirs, ours)| *theirs == name && known.contains(ours)) {
-        Some((_, ours)) => format!("did you mean `{ours}`?"),
-        None => suggest(name, known),
-    };
-    format!("unknown {what} `{}`; {hint}", one_line(name, 70))
 }
 
 /// Tables merge key by key. Any other value, a list too, replaces the earlier one.
 fn merge<'a>(into: &mut DeTable<'a>, from: DeTable<'a>) {
     for (key, mut value) in from {
-        if let (Some(DeValue::Table(mut earlier)), DeValue::Table(later)) =
-            (into.remove(&key).map(Spanned::into_inner), value.get_mut())
+        if let Some(DeValue::Table(mut earlier)) = into.remove(&key).map(Spanned::into_inner)
+            && let DeValue::Table(later) = value.get_mut()
         {
             merge(&mut earlier, std::mem::take(later));
             *later = earlier;

@@ -1,12 +1,11 @@
 //! Values that people write in more than one way.
 
-use std::fmt;
-use std::marker::PhantomData;
 use std::time::Duration;
 
 use sandfan_core::text::one_line;
 use sandfan_core::{Error, Gpu, Result, parse_duration};
-use serde::de::{self, Deserialize, Deserializer};
+use serde::de::{self, Deserialize, Deserializer, IntoDeserializer};
+use toml::Value;
 
 /// A value that is parsed from text, and may be written bare if it is a number or a boolean.
 pub(super) trait FromText: Sized {
@@ -28,33 +27,13 @@ pub(super) struct Parsed<T>(pub(super) T);
 
 impl<'de, T: FromText> Deserialize<'de> for Parsed<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Visitor<T>(PhantomData<T>);
-
-        impl<T: FromText> de::Visitor<'_> for Visitor<T> {
-            type Value = T;
-
-            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str(T::EXPECTED)
-            }
-
-            fn visit_str<E: de::Error>(self, text: &str) -> Result<T, E> {
-                T::from_text(text).map_err(E::custom)
-            }
-
-            fn visit_i64<E: de::Error>(self, number: i64) -> Result<T, E> {
-                self.visit_str(&number.to_string())
-            }
-
-            fn visit_f64<E: de::Error>(self, number: f64) -> Result<T, E> {
-                T::from_float(number).map_err(E::custom)
-            }
-
-            fn visit_bool<E: de::Error>(self, value: bool) -> Result<T, E> {
-                self.visit_str(&value.to_string())
-            }
-        }
-
-        deserializer.deserialize_any(Visitor(PhantomData)).map(Self)
+        let parsed = match Value::deserialize(deserializer)? {
+            Value::String(text) => T::from_text(&text),
+            Value::Float(number) => T::from_float(number),
+            bare @ (Value::Integer(_) | Value::Boolean(_)) => T::from_text(&bare.to_string()),
+            _ => Err(Error::invalid(format!("expected {}", T::EXPECTED))),
+        };
+        parsed.map(Self).map_err(de::Error::custom)
     }
 }
 
@@ -103,12 +82,8 @@ impl FromText for f64 {
     const TYPES: &[&str] = &["string", "number"];
 
     fn from_text(text: &str) -> Result<Self> {
-        let dollars = text
-            .trim()
-            .trim_start_matches('$')
-            .parse()
-            .ok()
-            .filter(|dollars: &f64| dollars.is_finite() && *dollars > 0.0);
+        let number = text.trim().trim_start_matches('$').parse::<f64>().ok();
+        let dollars = number.filter(|dollars| dollars.is_finite() && *dollars > 0.0);
         dollars.ok_or_else(|| Error::invalid(format!("{} is not {}", one_line(text, 70), Self::EXPECTED)))
     }
 
@@ -133,24 +108,14 @@ pub(super) struct Names<T = String>(pub(super) Vec<T>);
 
 impl<'de, T: Deserialize<'de>> Deserialize<'de> for Names<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Visitor<T>(PhantomData<T>);
-
-        impl<'de, T: Deserialize<'de>> de::Visitor<'de> for Visitor<T> {
-            type Value = Vec<T>;
-
-            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str("a list of names, such as [\"one\", \"two\"]")
-            }
-
-            fn visit_str<E: de::Error>(self, name: &str) -> Result<Self::Value, E> {
-                T::deserialize(de::value::StrDeserializer::new(name)).map(|one| vec![one])
-            }
-
-            fn visit_seq<A: de::SeqAccess<'de>>(self, names: A) -> Result<Self::Value, A::Error> {
-                Vec::deserialize(de::value::SeqAccessDeserializer::new(names))
-            }
-        }
-
-        deserializer.deserialize_any(Visitor(PhantomData)).map(Self)
+        let names = match Value::deserialize(deserializer)? {
+            Value::Array(names) => names,
+            one => vec![one],
+        };
+        let read = |name| match name {
+            Value::String(name) => T::deserialize(name.into_deserializer()),
+            _ => Err(de::Error::custom("expected a list of names, such as [\"one\", \"two\"]")),
+        };
+        names.into_iter().map(read).collect::<Result<_, _>>().map(Self)
     }
 }

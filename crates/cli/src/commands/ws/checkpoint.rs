@@ -1,51 +1,38 @@
 //! `ws checkpoint` and `ws restore`.
 
-use sandfan::{AnyWorkspace, Checkpoints, Error, ErrorKind, Workspace};
+use sandfan::{Error, FoundWorkspace, Workspace};
 use serde_json::json;
 
-use super::find::Found;
-use crate::args::Target;
+use super::unsupported;
 use crate::exit::{self, Exit};
-use crate::output::{Tone, note, print, print_json};
+use crate::hints::explain;
+use crate::output::{Tone, note, print_json, print_result, warn};
 
-fn checkpoints<'a>(found: &Found, workspace: &'a AnyWorkspace) -> sandfan::Result<&'a dyn Checkpoints> {
-    let message =
-        format!("`{}` has no checkpoints: use a provider with the `checkpoint` capability", found.provider_name);
-    workspace.checkpoints().ok_or_else(|| Error::new(ErrorKind::Unsupported, message))
-}
+const NO_CHECKPOINTS: &str = "has no checkpoints: use a provider with the `checkpoint` capability";
 
-pub(super) async fn create(target: Target, json: bool) -> Exit {
-    let found = Found::look_up(target).await?;
-    let name = checkpoints(&found, &found.attach().await?)?.create().await?;
-    if json {
-        print_json(&json!({ "checkpoint": name }))
-    } else {
-        print(&name)
-    }
+pub(super) async fn create(found: FoundWorkspace, json: bool) -> Exit {
+    let workspace = found.attach().await?;
+    let name = workspace.checkpoints().ok_or_else(|| unsupported(&found, NO_CHECKPOINTS))?.create().await?;
+    print_result(json, &json!({ "checkpoint": name }), &name);
     Ok(exit::SUCCESS)
 }
 
-pub(super) async fn restore(target: Target, name: &str, discard: bool, json: bool) -> Exit {
-    let found = Found::look_up(target).await?;
+pub(super) async fn restore(found: FoundWorkspace, name: &str, discard: bool, json: bool) -> Exit {
     let workspace = found.attach().await?;
-    let checkpoints = checkpoints(&found, &workspace)?;
+    let checkpoints = workspace.checkpoints().ok_or_else(|| unsupported(&found, NO_CHECKPOINTS))?;
     let unkept = |error: Error| {
         let message = "nothing was restored, since the present state cannot be kept (--discard goes ahead without it)";
         Error::new(error.kind(), message).with_source(error)
     };
     let before = if discard { None } else { Some(checkpoints.create().await.map_err(unkept)?) };
     if let Some(before) = &before {
-        note(
-            Tone::Plain,
-            "kept:",
-            format!("the present state is the checkpoint {before}, until the workspace is destroyed"),
-        );
+        let kept = |text| note(Tone::Plain, "kept:", text);
+        kept(format!("the present state is the checkpoint {before}, until the workspace is destroyed"));
         // A workspace is often restored because it is damaged.
-        match save(&found, &workspace, before).await {
-            Ok(branch) => {
-                branch.iter().for_each(|branch| note(Tone::Plain, "kept:", format!("its work is on {branch}")))
-            }
-            Err(error) => note(Tone::Warning, "warning:", format!("its work could not be put on a branch: {error:#}")),
+        match found.save_copy(before).await {
+            Ok(Some(branch)) => kept(format!("its work is on {branch}")),
+            Ok(None) => {}
+            Err(error) => warn(format!("its work could not be put on a branch: {}", explain(&error))),
         }
     }
     checkpoints.restore(name).await?;
@@ -53,13 +40,4 @@ pub(super) async fn restore(target: Target, name: &str, discard: bool, json: boo
         print_json(&json!({ "checkpoint": name, "before": before }));
     }
     Ok(exit::SUCCESS)
-}
-
-async fn save(found: &Found, workspace: &AnyWorkspace, checkpoint: &str) -> sandfan::Result<Option<String>> {
-    let diff = workspace.fetch_diff().await?;
-    let Some((repo, record)) = found.repo.as_ref().zip(found.record.as_ref()).filter(|_| !diff.is_empty()) else {
-        return Ok(None);
-    };
-    repo.import(&diff).await?;
-    repo.create_branch(&format!("{}-{checkpoint}", record.branch_name()), &diff.commit).await.map(Some)
 }

@@ -1,3 +1,5 @@
+//! `ws exec`.
+
 use std::io::IsTerminal;
 
 use futures::TryStreamExt;
@@ -5,29 +7,42 @@ use sandfan::{AnyWorkspace, Chunk, Command, Error, ExitCause, ExitStatus, Proces
 use serde_json::json;
 use tokio::io::AsyncWriteExt;
 
-use super::find::Found;
+use super::find;
 use crate::args::Exec;
 use crate::exit::{self, Exit};
-use crate::output::{Tone, note, print_json, write_data};
+use crate::output::{complain, print_json, warn, write_data};
 use crate::signals::Interrupts;
 
 pub(super) async fn exec(args: Exec, json: bool) -> Exit {
     let mut argv = args.argv.into_iter();
     let mut command = Command::new(argv.next().unwrap_or_default()).args(argv);
-    command = args.cwd.into_iter().fold(args.timeout.into_iter().fold(command, Command::timeout), Command::cwd);
+    if let Some(limit) = args.timeout {
+        command = command.timeout(limit);
+    }
+    if let Some(folder) = args.cwd {
+        command = command.cwd(folder);
+    }
     for name in args.env {
         Command::validate_env_name(&name)?;
         let value = std::env::var_os(&name)
             .ok_or_else(|| Error::invalid(format!("{name} is not set, so --env cannot pass it on")))?;
         command = command.env(name, value);
     }
-    let found = Found::look_up(args.target).await?;
+    let found = find(args.target).await?;
     let workspace = found.attach().await?;
     let Some(remote) = found.remote().await? else { return run(&workspace, command, json).await };
-    found.sync(&workspace, &remote).await?;
+    let sync = async || {
+        if let Some(warning) = found.sync(&workspace, &remote).await? {
+            warn(warning);
+        }
+        Ok::<_, Error>(())
+    };
+    sync().await?;
     let ran = run(&remote, command, json).await;
-    let synced = found.sync(&workspace, &remote).await;
-    ran.and_then(|code| Ok(synced.map(|()| code)?))
+    let synced = sync().await;
+    let code = ran?;
+    synced?;
+    Ok(code)
 }
 
 async fn run(workspace: &AnyWorkspace, command: Command, json: bool) -> Exit {
@@ -42,7 +57,7 @@ async fn run(workspace: &AnyWorkspace, command: Command, json: bool) -> Exit {
 pub(super) fn exit_code(status: Option<ExitStatus>) -> u8 {
     let Some(status) = status else { return exit::BROKEN_PIPE };
     if status.cause() != ExitCause::Exited {
-        note(Tone::Bad, "error:", status.to_string());
+        complain(status.to_string());
     }
     if status.timed_out() { exit::TIMED_OUT } else { status.code() as u8 }
 }

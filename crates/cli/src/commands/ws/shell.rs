@@ -3,11 +3,11 @@
 use std::io::IsTerminal;
 
 use rustix::termios::{self, OptionalActions, Termios};
-use sandfan::{Command, Context, Error, ErrorKind, ProcessHandle, Result, TerminalSize, Workspace};
+use sandfan::{Command, Context, Error, ProcessHandle, Result, TerminalSize, Workspace};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use super::exec::{exit_code, relay};
-use super::find::Found;
+use super::{find, unsupported};
 use crate::args::Shell;
 use crate::exit::Exit;
 use crate::signals::Interrupts;
@@ -17,20 +17,17 @@ const LOGIN_SHELL: &str =
     r#"for shell in "$SHELL" bash; do command -v "$shell" >/dev/null && exec "$shell" -i; done; exec sh -i"#;
 
 pub(super) async fn shell(args: Shell) -> Exit {
-    let found = Found::look_up(args.target).await?;
+    let found = find(args.target).await?;
     let workspace = found.attach().await?;
-    let unsupported = || {
-        Error::new(ErrorKind::Unsupported, format!("`{}` has no terminals: use `sandfan ws exec`", found.provider_name))
-    };
-    let pty = workspace.pty().ok_or_else(unsupported)?;
+    let pty = workspace.pty().ok_or_else(|| unsupported(&found, "has no terminals: use `sandfan ws exec`"))?;
     if !std::io::stdin().is_terminal() {
         return Err(Error::invalid("stdin is not a terminal: use `sandfan ws exec`").into());
     }
     let mut argv = args.argv.into_iter();
     let command = argv.next().map_or(Command::shell(LOGIN_SHELL), |program| Command::new(program).args(argv));
 
-    let (resizes, interrupts) =
-        (signal(SignalKind::window_change()).context(|| "cannot catch signals")?, Interrupts::catch()?);
+    let resizes = signal(SignalKind::window_change()).context(|| "cannot catch signals")?;
+    let interrupts = Interrupts::catch()?;
     let process = pty.open(&command, size()).await?;
     let raw = RawMode::enter()?;
     tokio::spawn(mirror(resizes, interrupts, process.handle()));
