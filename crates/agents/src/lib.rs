@@ -9,6 +9,7 @@ mod adapter;
 mod agent;
 mod claude;
 mod codex;
+mod conversation;
 mod definition;
 mod event;
 mod grok;
@@ -22,6 +23,7 @@ mod request;
 mod transcript;
 
 pub use agent::{Agent, is_on};
+pub use conversation::{Conversation, Next, Turn};
 pub use event::{AgentEvent, Failure, Verdict};
 pub use lines::Lines;
 pub use request::{Invocation, Limits, Place, Request};

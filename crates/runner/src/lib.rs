@@ -1,70 +1,44 @@
-//! Fans tasks out over workspaces, and brings each one's work back as a git branch.
+//! Runs a plan: one dispatcher takes each task through its stages, and journals each step before it is taken.
 //!
-//! A task's life is create, prepare, run, **save**, verify, destroy. Save happens whatever the
-//! outcome, and a workspace whose work could not be saved is kept.
-//!
-//! ```no_run
-//! # use sandfan_runner::{Plan, Runner, Task};
-//! # async fn example(repo: sandfan_git::Repo, provider: sandfan_core::AnyProvider) -> sandfan_core::Result<()> {
-//! let plan = Plan::from_iter([
-//!     Task::prompt("api", "claude", "Add the /users endpoint").verify("cargo test"),
-//!     Task::shell("format", "cargo fmt").after("api"),
-//! ]);
-//! let run = Runner::new(repo).provider("local", provider).start(plan).await?;
-//! for task in run.wait().await.tasks {
-//!     println!("{}: {} on {:?}", task.id, task.status, task.branch);
-//! }
-//! # Ok(())
-//! # }
-//! ```
-//!
-//! # Dropping things
-//!
-//! | dropped | effect |
-//! |---|---|
-//! | a [`Run`], a [`RunControl`], or the future of [`Run::wait`] | none: the run goes on for as long as the runtime does |
-//! | the runtime | as if the process had died: jobs go on, and [`Runner::resume`] or a [`Gc`] collects them |
-//! | the future of [`Runner::start`] or [`Runner::resume`] | no task has been started; the run may be listed, with no runner |
-//! | the future of [`Runner::merge`] | what was merged stays; a test that is under way runs to its end and cleans up |
-//! | any other future | no work is lost, and the call is safe to repeat |
-//!
-//! # The source
+//! The modules are listed from the top down, and each uses only those below it.
 //!
 //! | module | job |
 //! |---|---|
-//! | `plan` | tasks, their checks, and the choice of a provider |
-//! | `run` | starting, scheduling and resuming |
-//! | `attempt` | one task in one workspace, step by step |
-//! | `store` | the journal, and the state that is folded from it |
-//! | `secrets` | finding a run's secrets, and masking them |
-//! | `workspaces` | the record of each workspace, and saving its work |
-//! | `gc`, `merge` | what comes after a run |
+//! | `start`, `resume` | the ways in: a new run, and taking over one whose runner has gone |
+//! | `run` | the handle that a caller holds |
+//! | `dispatch` | the loop that feeds inputs to the transitions, journals, and starts effects |
+//! | `steps` | the effects: opening a workspace, running a job, saving, removing |
+//! | `host` | what those need from the user's repository, as a trait |
+//! | `context` | what the tasks of a run share, and what one task's steps share |
+//! | `transitions` | what follows from each input in each stage. It does no I/O |
+//! | `store` | the journal, and the state that is folded from it, [`Stage`] included |
+//!
+//! Users reach this crate through `sandfan::runner`.
 
-mod attempt;
-mod gc;
-mod merge;
-mod plan;
+mod context;
+mod dispatch;
+mod host;
+mod resume;
 mod run;
-mod runner;
-mod secrets;
+mod start;
+mod steps;
 mod store;
-mod workspaces;
+#[cfg(test)]
+mod tests;
+mod transitions;
 
-pub use attempt::in_process::Assignment;
-pub use attempt::pairing::{AgentOn, Pairing};
-pub use gc::{Fate, Gc, GcReport, Leftover, Spared};
-pub use merge::options::Merge;
-pub use merge::pull_request::{PullRequest, PullRequestStatus, PullRequests};
-pub use merge::report::{MergeReport, MergeStatus, MergedTask};
-pub use merge::task_diff::TaskDiff;
-pub use plan::check::PlanError;
-pub use plan::{Plan, Task};
+pub use context::{RunContext, TaskContext};
+pub use dispatch::Abandon;
+pub use host::{Host, Opened};
+pub use resume::{Purpose, abandon, resume};
 pub use run::{Run, RunControl};
-pub use runner::Runner;
-pub use store::event::{Conflict, Event, Outcome, Phase, PlannedTask, Report, Saved, TaskStatus};
-pub use store::state::{RunState, TaskState};
-pub use store::stored_plan::StoredPlan;
+pub use start::{preview, start};
+pub use steps::{fetch_unread, job_id, tools};
+pub use store::attempt::{Attempt, KeptFor, Stage, Work};
+pub use store::event::{Conflict, Event, Outcome, PlannedTask, Report, Saved, TaskStatus, lossy, now};
+pub use store::inbox::tell_of_save;
+pub use store::journal::read_versioned;
+pub use store::recorder::Recorder;
+pub use store::runs::{LogStream, Runs, StoredRun};
+pub use store::state::{RunState, TaskState, attempt_in, attempt_of, is_kept};
 pub use store::wait::{Cursor, News, Watch};
-pub use store::{LogStream, Runs, StoredRun};
-pub use workspaces::snapshots::SetUpSnapshot;
-pub use workspaces::{WorkspaceRecord, Workspaces};

@@ -1,24 +1,22 @@
-//! A run in progress: its start, its scheduler, and the handle that its caller holds.
-
-pub(crate) mod budget;
-pub(crate) mod conflicts;
-pub(crate) mod desk;
-pub(crate) mod resume;
-pub(crate) mod schedule;
-pub(crate) mod start;
+//! The handle to a run in progress.
 
 use std::fmt;
+use std::panic::AssertUnwindSafe;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use futures::Stream;
+use futures::{FutureExt, Stream};
+use sandfan_core::Hint;
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::task::JoinHandle;
 
-use crate::run::schedule::Shared;
+use crate::context::RunContext;
+use crate::dispatch::Dispatcher;
+use crate::store::event::Event;
 use crate::store::recorder::Delivery;
-use crate::{Event, RunState, StoredRun};
+use crate::store::runs::StoredRun;
+use crate::store::state::RunState;
 
 /// A run in progress, and the [`Stream`] of its events, in order.
 ///
@@ -27,12 +25,22 @@ use crate::{Event, RunState, StoredRun};
 pub struct Run {
     control: RunControl,
     events: UnboundedReceiver<Delivery>,
-    scheduler: JoinHandle<()>,
+    dispatcher: JoinHandle<()>,
 }
 
 impl Run {
-    pub(crate) fn new(shared: Arc<Shared>, events: UnboundedReceiver<Delivery>, scheduler: JoinHandle<()>) -> Self {
-        Self { control: RunControl(shared), events, scheduler }
+    /// Lets the dispatcher run in the background.
+    pub(crate) fn spawn(run: Arc<RunContext>, dispatcher: Dispatcher, events: UnboundedReceiver<Delivery>) -> Self {
+        let control = RunControl(run.clone());
+        let dispatcher = tokio::spawn(async move {
+            let ended = AssertUnwindSafe(dispatcher.run_all()).catch_unwind().await;
+            let error = ended.err().map(|_| "the runner panicked, and its tasks go on without it".to_owned());
+            if let Some(error) = &error {
+                run.recorder.notice(None, error.clone(), Some(Hint::Resume));
+            }
+            run.recorder.close(error);
+        });
+        Self { control, events, dispatcher }
     }
 
     /// The run's id and files.
@@ -46,9 +54,10 @@ impl Run {
     }
 
     /// Discards the events not yet read, and waits until every task has ended and been cleaned up.
+    /// If the runner itself fails before then, the state has an [`error`](RunState::error).
     pub async fn wait(self) -> RunState {
         drop(self.events);
-        self.scheduler.await.ok();
+        self.dispatcher.await.ok();
         self.control.state()
     }
 }
@@ -57,17 +66,13 @@ impl Stream for Run {
     type Item = Event;
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Event>> {
-        let event = std::task::ready!(self.events.poll_recv(cx)).map(|(event, _room)| event);
-        if event == Some(Event::RunEnded) {
-            self.events.close();
-        }
-        Poll::Ready(event)
+        self.events.poll_recv(cx).map(|delivery| delivery.map(|(event, _room)| event))
     }
 }
 
 /// Stops a [`Run`]. Clones share the run. To steer one task, use [`Run::stored`].
 #[derive(Clone)]
-pub struct RunControl(Arc<Shared>);
+pub struct RunControl(Arc<RunContext>);
 
 impl RunControl {
     /// Starts no more tasks, and gives those that run five seconds to stop. Their work is saved.
@@ -77,13 +82,13 @@ impl RunControl {
 
     /// Like [`cancel`](Self::cancel), but kills at once. The work is still saved.
     pub fn kill(&self) {
-        self.0.hurry.cancel();
+        self.0.force_kill.cancel();
         self.cancel();
     }
 
     /// The state of the run now.
     pub fn state(&self) -> RunState {
-        self.0.recorder.state()
+        self.0.recorder.read(RunState::clone)
     }
 }
 

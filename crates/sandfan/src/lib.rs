@@ -25,6 +25,7 @@ pub mod copy;
 pub mod doctor;
 mod project;
 mod registry;
+pub mod runner;
 mod ssh_access;
 mod starter;
 
@@ -47,8 +48,7 @@ pub use sandfan_git::{History, Repo};
 #[cfg(feature = "modal")]
 #[doc(inline)]
 pub use sandfan_modal as modal;
-#[doc(inline)]
-pub use sandfan_runner as runner;
+
 #[cfg(feature = "sprites")]
 #[doc(inline)]
 pub use sandfan_sprites as sprites;

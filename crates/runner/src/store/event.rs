@@ -3,7 +3,8 @@
 use std::fmt;
 use std::path::Path;
 
-use sandfan_core::{Ancestry, ErrorKind, ObjectId, Unfinished, WorkspaceId};
+use sandfan_core::{Ancestry, Error, ErrorKind, Hint, ObjectId, Unfinished, WorkspaceId};
+use sandfan_plan::Phase;
 use serde::{Deserialize, Serialize};
 
 /// One thing that happened in a run. Text in it may come from a workspace: pass it through
@@ -104,6 +105,9 @@ pub enum Event {
         task: Option<String>,
         /// The notice.
         text: String,
+        /// What to do about it.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        hint: Option<Hint>,
     },
     /// A task has called `sandfan-report report`.
     Report(Report),
@@ -188,7 +192,7 @@ pub struct Report {
 }
 
 /// Two tasks whose branches do not merge.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Conflict {
     /// The later one in the plan.
@@ -224,25 +228,6 @@ pub struct PlannedTask {
     pub fallback: Vec<String>,
 }
 
-/// Where a task is in its life.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Phase {
-    /// Creating the workspace.
-    Create,
-    /// Running `prepare`.
-    Prepare,
-    /// Installing the agent's program, if it is missing.
-    Install,
-    /// Running the agent or the command.
-    Run,
-    /// Bringing the work back.
-    Save,
-    /// Running `verify`.
-    Verify,
-}
-
 /// Whether a task has ended, and how.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -273,12 +258,6 @@ impl TaskStatus {
     }
 }
 
-impl fmt::Display for Phase {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.serialize(f)
-    }
-}
-
 impl fmt::Display for TaskStatus {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.serialize(f)
@@ -299,6 +278,9 @@ pub struct Outcome {
     pub error: Option<String>,
     /// The kind of that error, if it was the provider's or sandfan's and not the task's own.
     pub error_kind: Option<ErrorKind>,
+    /// The way out of that error.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hint: Option<Hint>,
     /// What the agent says the task has cost in all, in US dollars.
     pub cost: Option<f64>,
     /// What counts against its budget and its run's.
@@ -309,11 +291,36 @@ pub struct Outcome {
     /// Whether its workspace is kept because its work is not on the host.
     #[serde(default)]
     pub(crate) is_unsaved: bool,
+    /// Whether its workspace is kept because the user asked for that.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) is_kept: bool,
 }
 
 impl Outcome {
     pub(crate) fn new(status: TaskStatus, error: impl Into<String>) -> Self {
         Self { status, error: Some(error.into()), ..Self::default() }
+    }
+
+    pub(crate) fn success() -> Self {
+        Self { status: TaskStatus::Succeeded, ..Self::default() }
+    }
+
+    pub(crate) fn of_error(error: &Error) -> Self {
+        let failed = Self::new(TaskStatus::Failed, format!("{error:#}"));
+        Self { error_kind: Some(error.kind()), hint: error.hint().cloned(), ..failed }
+    }
+
+    /// This outcome, with the status and the error of a later step.
+    pub(crate) fn followed_by(self, later: Self) -> Self {
+        Self { status: later.status, error: later.error, error_kind: later.error_kind, hint: later.hint, ..self }
+    }
+
+    /// Adds a clause to its error.
+    pub(crate) fn explain(&mut self, more: &str) {
+        self.error = Some(match self.error.take() {
+            Some(first) => format!("{first}; {more}"),
+            None => more.into(),
+        });
     }
 
     pub(crate) fn succeeded(&self) -> bool {
@@ -325,7 +332,7 @@ impl Outcome {
     }
 
     /// Whether the workspace could not be reached, so that nothing is known of what runs there.
-    pub(crate) fn is_cut_off(&self) -> bool {
+    pub(crate) fn is_unreachable(&self) -> bool {
         use ErrorKind::{Quota, RateLimited, Timeout, Transport};
         matches!(self.error_kind, Some(Transport | Timeout | RateLimited | Quota))
     }
@@ -360,11 +367,11 @@ pub struct Saved {
 }
 
 /// Milliseconds since 1970.
-pub(crate) fn now() -> i64 {
+pub fn now() -> i64 {
     jiff::Timestamp::now().as_millisecond()
 }
 
 /// Paths need not be UTF-8, but JSON must be.
-pub(crate) fn lossy(path: impl AsRef<Path>) -> String {
+pub fn lossy(path: impl AsRef<Path>) -> String {
     path.as_ref().to_string_lossy().into_owned()
 }

@@ -9,10 +9,13 @@ use std::time::Duration;
 
 use sandfan_core::text::{one_line, suggest};
 use sandfan_core::{Context, Error, ErrorKind, Result, random_token};
+use sandfan_plan::{TOO_LONG, Task};
 use serde::{Deserialize, Serialize};
 
-use crate::store::event::now;
-use crate::{RunState, Saved, StoredRun, Task};
+use crate::store::event::{Saved, now};
+use crate::store::recorder::Recorder;
+use crate::store::runs::StoredRun;
+use crate::store::state::RunState;
 
 pub(crate) const POLL: Duration = Duration::from_millis(100);
 
@@ -38,14 +41,26 @@ pub(crate) fn take_all(run: &StoredRun, mut handle: impl FnMut(Request)) {
     let entries = fs::read_dir(run.inbox()).into_iter().flatten().flatten().map(|entry| entry.path());
     let mut waiting: Vec<_> = entries.filter(|path| path.extension().is_some_and(|kind| kind == "json")).collect();
     waiting.sort();
-    for path in waiting.iter().filter(|path| fs::rename(path, taken(path)).is_ok()) {
-        fs::read(taken(path))
-            .ok()
-            .and_then(|json| serde_json::from_slice(&json).ok())
-            .into_iter()
-            .for_each(&mut handle);
-        fs::remove_file(taken(path)).ok();
+    for path in waiting {
+        if fs::rename(&path, taken(&path)).is_err() {
+            continue;
+        }
+        if let Ok(request) = serde_json::from_slice(&fs::read(taken(&path)).unwrap_or_default()) {
+            handle(request);
+        }
+        fs::remove_file(taken(&path)).ok();
     }
+}
+
+/// Adds a save that was made outside a run to its journal, through its runner if it has one.
+pub async fn tell_of_save(run: &StoredRun, task: &str, saved: &Saved) -> Result<()> {
+    while !run.post(&Request::Saved { task: task.into(), saved: saved.clone() }).await? {
+        if let Some(recorder) = Recorder::reopen(run).await? {
+            recorder.saved(task, saved.clone());
+            return recorder.flush().await;
+        }
+    }
+    Ok(())
 }
 
 fn taken(path: &Path) -> PathBuf {
@@ -74,7 +89,7 @@ impl RunState {
             }
             _ if message.trim().is_empty() => "cannot be sent an empty message",
             _ if message.len() > Task::MAX_PROMPT_BYTES => {
-                return Err(Error::new(ErrorKind::TooLarge, format!("the message is {}", Task::TOO_LONG)));
+                return Err(Error::new(ErrorKind::TooLarge, format!("the message is {TOO_LONG}")));
             }
             Some(task) if task.agent == "shell" => "runs a shell command, so it has no agent to send a message to",
             Some(task) if task.agent_kind.is_none() => "has an in-process agent, which takes no messages",
@@ -93,7 +108,7 @@ impl StoredRun {
     /// Gives a task's agent a message, through the run's live runner. An agent at work hears it at
     /// once if it can, and otherwise as its next turn; one that has ended is reopened.
     ///
-    /// Returns false if there is no such runner: then use [`Runner::follow_up`](crate::Runner::follow_up).
+    /// Returns false if there is no such runner: then use `Runner::follow_up`.
     pub async fn send(&self, task: &str, message: &str) -> Result<bool> {
         self.state()?.check_message(task, message)?;
         self.post(&Request::Send { task: task.into(), message: message.into() }).await
@@ -105,7 +120,7 @@ impl StoredRun {
         self.post(&Request::Cancel { task: task.map(Into::into) }).await
     }
 
-    pub(crate) async fn post(&self, request: &Request) -> Result<bool> {
+    async fn post(&self, request: &Request) -> Result<bool> {
         if !self.is_live() {
             return Ok(false);
         }

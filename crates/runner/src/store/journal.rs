@@ -7,11 +7,15 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::FutureExt;
+use futures::future::BoxFuture;
 use sandfan_core::{Context, Error, ErrorKind, Result};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::store::progress::Mark;
-use crate::{Event, RunState};
+use crate::store::attempt::Entry;
+use crate::store::event::Event;
+use crate::store::state::RunState;
 
 const VERSION: u32 = 1;
 const FILE: &str = "journal.jsonl";
@@ -21,29 +25,29 @@ struct Header {
     version: u32,
 }
 
-/// What a line says.
-#[derive(Clone, Serialize, Deserialize)]
-#[serde(untagged)]
-pub(crate) enum Fact {
-    Event(Event),
-    Mark(Mark),
-}
-
 #[derive(Serialize, Deserialize)]
-struct Entry {
+struct Line {
     at: i64,
     #[serde(flatten)]
-    fact: Fact,
+    entry: Entry,
 }
 
-/// The writing end. Its lock on the file says that the runner is alive.
-pub(crate) struct Journal {
+/// The writing end of a journal.
+pub(crate) trait Journal: Send {
+    fn append(&mut self, at: i64, entry: Entry) -> io::Result<()>;
+
+    /// Returns a future that ends once all that has been appended would survive a crash.
+    fn flush(&mut self) -> BoxFuture<'static, io::Result<()>>;
+}
+
+/// Its lock on the file says that the runner is alive.
+pub(crate) struct JournalFile {
     file: Arc<File>,
     /// What a full disk has not taken yet. Each write tries it first, so the file never has a gap.
     backlog: Vec<u8>,
 }
 
-impl Journal {
+impl JournalFile {
     /// The journal appears whole, locked and with its first event, or not at all.
     pub(crate) fn create(folder: &Path, at: i64, first: &Event) -> io::Result<Self> {
         let partial = folder.join("journal.partial");
@@ -51,7 +55,7 @@ impl Journal {
         file.lock()?;
         let mut journal = Self { file: Arc::new(file), backlog: Vec::new() };
         journal.write_line(&Header { version: VERSION })?;
-        journal.append(at, Fact::Event(first.clone()))?;
+        journal.append(at, first.clone().into())?;
         std::fs::rename(partial, folder.join(FILE)).map(|()| journal)
     }
 
@@ -74,10 +78,6 @@ impl Journal {
         Ok(None)
     }
 
-    pub(crate) fn append(&mut self, at: i64, fact: Fact) -> io::Result<()> {
-        self.write_line(&Entry { at, fact })
-    }
-
     fn write_line(&mut self, value: &impl Serialize) -> io::Result<()> {
         self.backlog.extend(serde_json::to_vec(value)?.into_iter().chain(*b"\n"));
         self.write_backlog()
@@ -92,24 +92,29 @@ impl Journal {
         }
         Ok(())
     }
+}
 
-    /// Returns a future that ends once all that was appended is on the disk.
-    pub(crate) fn sync(&mut self) -> impl Future<Output = io::Result<()>> + use<> {
-        let (written, file) = (self.write_backlog(), self.file.clone());
-        async { tokio::task::spawn_blocking(move || written.and_then(|()| file.sync_data())).await? }
+impl Journal for JournalFile {
+    fn append(&mut self, at: i64, entry: Entry) -> io::Result<()> {
+        self.write_line(&Line { at, entry })
     }
 
-    pub(crate) fn close(&self) {
+    fn flush(&mut self) -> BoxFuture<'static, io::Result<()>> {
+        let written = self.write_backlog();
+        let file = self.file.clone();
+        async { tokio::task::spawn_blocking(move || written.and_then(|()| file.sync_data())).await? }.boxed()
+    }
+}
+
+impl Drop for JournalFile {
+    /// A flush or a child process may still share the descriptor, so closing it is not enough.
+    fn drop(&mut self) {
         self.file.unlock().ok();
     }
 }
 
 pub(crate) fn path(folder: &Path) -> PathBuf {
     folder.join(FILE)
-}
-
-pub(crate) fn exists(folder: &Path) -> bool {
-    folder.join(FILE).is_file()
 }
 
 pub(crate) fn is_live(folder: &Path) -> bool {
@@ -131,7 +136,8 @@ pub(crate) struct Reader {
 
 impl Reader {
     pub(crate) fn open(folder: &Path, run: &str) -> Result<Self> {
-        let (path, mut header) = (folder.join(FILE), Vec::new());
+        let path = folder.join(FILE);
+        let mut header = Vec::new();
         let cannot_read = || format!("cannot read {}", path.display());
         let mut file = BufReader::new(File::open(&path).context(cannot_read)?);
         file.read_until(b'\n', &mut header).context(cannot_read)?;
@@ -144,12 +150,12 @@ impl Reader {
     pub(crate) fn catch_up(&mut self, mut each: impl FnMut(u64, &Event)) -> Result<()> {
         let cannot_read = || format!("cannot read {}", self.path.display());
         while self.file.read_until(b'\n', &mut self.line).context(cannot_read)? > 0 {
-            if let Ok(Entry { at, fact }) = serde_json::from_slice(&self.line) {
-                if let Fact::Event(event) = &fact {
+            if let Ok(Line { at, entry }) = serde_json::from_slice(&self.line) {
+                if let Entry::Event(event) = &entry {
                     self.count += 1;
                     each(self.count, event);
                 }
-                self.state.apply(at, fact);
+                self.state.apply(at, entry);
             } else if self.line.ends_with(b"\n") {
                 self.state.is_damaged |= !self.line.trim_ascii().is_empty();
             } else {
@@ -169,8 +175,15 @@ pub(crate) fn read(folder: &Path, run: &str) -> Result<RunState> {
     reader.catch_up(|_, _| {}).map(|()| reader.state)
 }
 
-/// Refuses a stored JSON object that is not of the format `known`.
-pub(crate) fn check_version(path: &Path, json: &[u8], known: u32) -> Result<()> {
+/// Reads a JSON file, and refuses one whose `version` is not `known`.
+pub fn read_versioned<T: DeserializeOwned>(path: &Path, known: u32) -> Result<T> {
+    let cannot_read = || format!("cannot read {}", path.display());
+    let json = std::fs::read(path).context(cannot_read)?;
+    check_version(path, &json, known)?;
+    serde_json::from_slice(&json).map_err(|error| Error::new(ErrorKind::Corrupt, cannot_read()).with_source(error))
+}
+
+fn check_version(path: &Path, json: &[u8], known: u32) -> Result<()> {
     let cannot_read = format!("cannot read {}", path.display());
     match serde_json::from_slice(json) {
         Ok(Header { version }) if version == known => Ok(()),
@@ -203,7 +216,7 @@ mod tests {
         assert_eq!((task.status, task.branch.as_deref()), (TaskStatus::Succeeded, Some("agent/shell/edit")));
         assert_eq!((task.exit_code, task.files, &task.workspace, state.ended), (Some(0), 1, &None, true));
         assert_eq!(state.task("later").unwrap().status, TaskStatus::Failed);
-        assert!(STORED.lines().skip(1).all(|line| serde_json::from_str::<Entry>(line).is_ok()));
+        assert!(STORED.lines().skip(1).all(|line| serde_json::from_str::<Line>(line).is_ok()));
     }
 
     #[test]

@@ -1,15 +1,14 @@
 //! The state of a run: a pure fold over its events.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::time::Duration;
 
-use sandfan_core::{Ancestry, ErrorKind, ObjectId, Unfinished, WorkspaceId};
+use sandfan_core::{Ancestry, ErrorKind, Hint, ObjectId, Unfinished, WorkspaceId};
+use sandfan_plan::Phase;
 use serde::Serialize;
 
-use crate::store::event::now;
-use crate::store::journal::Fact;
-use crate::store::progress::Progress;
-use crate::{Conflict, Event, Outcome, Phase, PlannedTask, Report, Saved, TaskStatus};
+use crate::store::attempt::{Attempt, Entry, Stage};
+use crate::store::event::{Conflict, Event, Outcome, PlannedTask, Report, Saved, TaskStatus, now};
 
 /// A run, as of some moment. Serialised, it is what `sandfan status --json` prints.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
@@ -28,20 +27,17 @@ pub struct RunState {
     /// The reports of all tasks, in the order of their arrival.
     #[serde(skip)]
     pub reports: Vec<Report>,
-    #[serde(skip)]
-    positions: HashMap<String, usize>,
-    /// Each workspace whose attempt has ended, and whether its work is on the host.
-    #[serde(skip)]
-    pub(crate) finished: HashMap<WorkspaceId, bool>,
-    /// The workspaces in which the work itself has begun.
-    #[serde(skip)]
-    pub(crate) worked_in: HashSet<WorkspaceId>,
-    /// Those whose work has been brought to the host, with its artifacts.
-    #[serde(skip)]
-    pub(crate) collected: HashSet<WorkspaceId>,
+    /// Why its runner stopped before the run's end, if that was this process.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
     /// Whether a line of the journal could not be read. What the journal does not say may then have happened.
     #[serde(skip)]
-    pub(crate) is_damaged: bool,
+    pub is_damaged: bool,
+    #[serde(skip)]
+    positions: HashMap<String, usize>,
+    /// The position of the task that each workspace was made for.
+    #[serde(skip)]
+    owners: HashMap<WorkspaceId, usize>,
 }
 
 /// One task of a [`RunState`].
@@ -80,7 +76,7 @@ pub struct TaskState {
     pub session: Option<String>,
     /// Each message that it was sent.
     #[serde(skip)]
-    pub(crate) messages: Vec<String>,
+    pub messages: Vec<String>,
     /// How many of them earlier attempts have dealt with.
     #[serde(skip)]
     pub(crate) dealt_with: usize,
@@ -91,9 +87,14 @@ pub struct TaskState {
     pub(crate) failures: u32,
     /// Whether it has been reopened by a message.
     #[serde(skip)]
-    pub(crate) is_follow_up: bool,
+    pub is_follow_up: bool,
     #[serde(skip)]
-    pub(crate) progress: Progress,
+    pub(crate) current: Attempt,
+    #[serde(skip)]
+    earlier: Vec<Attempt>,
+    /// The branch and the commit that it had when it started over, until it has started again.
+    #[serde(skip)]
+    pub(crate) outdated_branch: Option<(String, ObjectId)>,
     /// Until when its workspace is sure to last with no runner, in milliseconds since 1970. `None`
     /// if it waits to be collected.
     pub collect_by: Option<i64>,
@@ -103,6 +104,9 @@ pub struct TaskState {
     pub error: Option<String>,
     /// The kind of that error, if it was the provider's or sandfan's and not the task's own.
     pub error_kind: Option<ErrorKind>,
+    /// The way out of that error.
+    #[serde(skip)]
+    pub hint: Option<Hint>,
     /// What the agent says it cost, in US dollars. `None` is unknown, not free.
     pub cost: Option<f64>,
     /// The latest phase that it entered.
@@ -119,12 +123,17 @@ pub struct TaskState {
     pub artifacts: Vec<String>,
     /// The files in which a commit on the branch holds a secret. An included file counts as one.
     pub committed_secrets: Vec<String>,
+    /// How its commit stands to its base.
     #[serde(skip)]
-    pub(crate) ancestry: Ancestry,
+    pub ancestry: Ancestry,
+    /// Why its work is not in a finished state, if it is not.
     #[serde(skip)]
-    pub(crate) unfinished: Option<Unfinished>,
+    pub unfinished: Option<Unfinished>,
     /// What the user should know.
     pub notices: Vec<String>,
+    /// For each notice, what to do about it.
+    #[serde(skip)]
+    pub notice_hints: Vec<Option<Hint>>,
     /// When it, or its latest follow-up, started, in milliseconds since 1970.
     pub started_at: Option<i64>,
     /// When it ended, in milliseconds since 1970.
@@ -137,9 +146,33 @@ pub struct TaskState {
     /// The part of that from before it was restarted, which counts only against the run.
     #[serde(skip)]
     pub(crate) forgiven: f64,
-    /// What it passed to `done`, and whether it has gone on since.
+    /// What it passed to `done`.
     #[serde(skip)]
-    done: Option<(String, bool)>,
+    done: Option<String>,
+    #[serde(skip)]
+    has_gone_on_since_done: bool,
+}
+
+/// The task's present attempt.
+pub fn attempt_of(task: &TaskState) -> &Attempt {
+    &task.current
+}
+
+/// The attempt that a workspace was made for, if the journal names it.
+pub fn attempt_in<'a>(run: &'a RunState, id: &WorkspaceId) -> Option<&'a Attempt> {
+    let task = &run.tasks[*run.owners.get(id)?];
+    task.earlier.iter().chain([&task.current]).rfind(|attempt| attempt.workspace.as_ref() == Some(id))
+}
+
+/// Whether the run chose to keep this workspace. With `keeps_all`, it was told to keep every one.
+pub fn is_kept(run: &RunState, id: &WorkspaceId, keeps_all: bool) -> bool {
+    match attempt_in(run, id).map(|attempt| attempt.stage) {
+        Some(Stage::Kept(_)) => true,
+        // Not every journal says which workspaces were kept for the user.
+        Some(Stage::Removing) => keeps_all,
+        // The line that says so may be the damaged one.
+        _ => keeps_all && run.is_damaged,
+    }
 }
 
 impl RunState {
@@ -154,97 +187,98 @@ impl RunState {
 
     /// Whether every task succeeded.
     pub fn succeeded(&self) -> bool {
-        self.tasks.iter().all(|task| task.status == TaskStatus::Succeeded)
+        self.error.is_none() && self.tasks.iter().all(|task| task.status == TaskStatus::Succeeded)
     }
 
-    /// Takes in what happened `at` that many milliseconds since 1970.
-    pub(crate) fn apply(&mut self, at: i64, fact: Fact) -> Option<()> {
-        let Self { tasks, positions, finished, .. } = self;
-        let event = match fact {
-            Fact::Event(event) => event,
-            Fact::Mark(mark) => {
-                let progress = &mut tasks[*positions.get(mark.task())?].progress;
-                progress.apply(mark);
-                self.worked_in.extend(progress.workspace.clone().filter(|_| progress.has_work()));
-                self.collected.extend(progress.workspace.clone().filter(|_| progress.collected.is_some()));
-                return Some(());
-            }
+    fn task_mut(&mut self, id: &str) -> Option<&mut TaskState> {
+        self.tasks.get_mut(*self.positions.get(id)?)
+    }
+
+    /// Takes in what happened `at` that many milliseconds since 1970. Returns `None` if the entry names no task of the run.
+    pub(crate) fn apply(&mut self, at: i64, entry: Entry) -> Option<()> {
+        let event = match entry {
+            Entry::Event(event) => event,
+            Entry::Note(note) => return self.task_mut(note.task()).map(|task| task.current.apply(note)),
         };
         match event {
-            Event::RunStarted { base, tasks: planned } => {
-                *positions = planned.iter().enumerate().map(|(index, task)| (task.id.clone(), index)).collect();
-                *tasks = planned.into_iter().map(TaskState::new).collect();
+            Event::RunStarted { base, tasks } => {
+                self.positions = tasks.iter().enumerate().map(|(index, task)| (task.id.clone(), index)).collect();
+                self.tasks = tasks.into_iter().map(TaskState::new).collect();
                 self.base = Some(base);
             }
-            Event::TaskStarted { task, workspace, base } => {
-                let task = &mut tasks[*positions.get(&task)?];
-                (task.status, task.phase, task.started_at) = (TaskStatus::Running, Some(Phase::Create), Some(at));
-                let continues =
-                    if task.progress.is_under_way() { task.progress.continues } else { task.base.is_some() };
-                task.progress = Progress::new(workspace.clone(), continues, task.dealt_with);
-                (task.workspace, task.base) = (Some(workspace), task.base.take().filter(|_| continues).or(Some(base)));
-            }
             Event::RunResumed { .. } => self.ended = false,
-            Event::TaskResumed { task } => {
-                let task = &mut tasks[*positions.get(&task)?];
-                (task.status, task.ended_at, task.error, task.error_kind) = (TaskStatus::Running, None, None, None);
-                finished.remove(task.workspace.as_ref()?);
+            Event::RunEnded => self.ended = true,
+            Event::Conflicts { conflicts } => self.conflicts = conflicts,
+            Event::TaskStarted { task, workspace, base } => {
+                self.owners.insert(workspace.clone(), *self.positions.get(&task)?);
+                self.task_mut(&task)?.start(at, workspace, base);
             }
-            Event::Expires { task, by } => tasks[*positions.get(&task)?].collect_by = Some(by),
+            Event::TaskResumed { task } => self.task_mut(&task)?.resume(),
             Event::TaskRetried { task, provider, outcome, continues } => {
-                let task = &mut tasks[*positions.get(&task)?];
-                finished.extend(task.workspace.take().map(|id| (id, true)));
+                let task = self.task_mut(&task)?;
                 task.failures = if task.provider == provider { task.failures + 1 } else { 0 };
-                (task.charged, task.cost) = (task.charged.max(outcome.charged), outcome.cost.or(task.cost));
+                task.charged = task.charged.max(outcome.charged);
+                task.cost = outcome.cost.or(task.cost);
                 task.ended_at = Some(at);
+                task.current.end(&outcome);
                 task.try_again(provider, continues);
             }
             Event::TaskRestarted { task, provider, continues } => {
-                let task = &mut tasks[*positions.get(&task)?];
-                (task.failures, task.forgiven, task.workspace) = (0, task.charged, None);
-                task.dealt_with = task.progress.dealt_with_before;
+                let task = self.task_mut(&task)?;
+                task.failures = 0;
+                task.forgiven = task.charged;
+                task.dealt_with = task.current.dealt_with_before;
                 task.try_again(provider, continues);
             }
-            Event::Conflicts { conflicts } => self.conflicts = conflicts,
             Event::TaskReopened { task } => {
                 self.ended = false;
-                let task = &mut tasks[*positions.get(&task)?];
+                let task = self.task_mut(&task)?;
                 task.is_follow_up = task.base.is_some();
                 task.reopen();
             }
             Event::Phase { task, phase } => {
-                let task = &mut tasks[*positions.get(&task)?];
-                (task.phase, task.waiting_until) = (Some(phase), None);
-                task.done.iter_mut().for_each(|(_, has_gone_on)| *has_gone_on |= phase == Phase::Run);
+                let task = self.task_mut(&task)?;
+                task.current.enter(phase);
+                task.phase = Some(phase);
+                task.waiting_until = None;
+                task.has_gone_on_since_done |= phase == Phase::Run;
             }
-            Event::Waiting { task, until } => tasks[*positions.get(&task)?].waiting_until = Some(until),
-            Event::Notice { task, text } => tasks[*positions.get(&task?)?].notices.push(text),
+            Event::Expires { task, by } => self.task_mut(&task)?.collect_by = Some(by),
+            Event::Waiting { task, until } => self.task_mut(&task)?.waiting_until = Some(until),
+            Event::Notice { task, text, hint } => {
+                let task = self.task_mut(&task?)?;
+                task.notices.push(text);
+                task.notice_hints.push(hint);
+            }
             Event::Message { task, text } => {
-                let task = &mut tasks[*positions.get(&task)?];
+                let task = self.task_mut(&task)?;
                 task.messages.push(text);
-                task.done.iter_mut().for_each(|(_, has_gone_on)| *has_gone_on = true);
+                task.has_gone_on_since_done = true;
             }
             Event::Report(report) => {
-                let task = &mut tasks[*positions.get(&report.task)?];
-                (task.reports, task.progress.reports) = (task.reports + 1, task.progress.reports + 1);
+                let task = self.task_mut(&report.task)?;
+                task.reports += 1;
+                task.current.reports += 1;
                 self.reports.push(report);
             }
             Event::Done { task, summary, findings } => {
-                let task = &mut tasks[*positions.get(&task)?];
-                (task.summary, task.findings, task.done) = (Some(summary.clone()), findings, Some((summary, false)));
-                task.progress.reports += 1;
+                let task = self.task_mut(&task)?;
+                task.summary = Some(summary.clone());
+                task.findings = findings;
+                task.done = Some(summary);
+                task.has_gone_on_since_done = false;
+                task.current.reports += 1;
             }
-            Event::Saved { task, saved } => tasks[*positions.get(&task)?].take_in(saved),
-            Event::TaskEnded { task, outcome } => {
-                let task = &mut tasks[*positions.get(&task)?];
-                finished.extend(task.progress.workspace.clone().map(|id| (id, !outcome.is_unsaved)));
-                task.end(at, outcome);
-            }
+            Event::Saved { task, saved } => self.task_mut(&task)?.add_saved(saved),
+            Event::TaskEnded { task, outcome } => self.task_mut(&task)?.end(at, outcome),
             Event::Destroyed { task } => {
-                let task = &mut tasks[*positions.get(&task)?];
-                (task.workspace, task.progress.workspace, task.collect_by) = (None, None, None);
+                let task = self.task_mut(&task)?;
+                task.workspace = None;
+                task.collect_by = None;
+                if task.status.has_ended() {
+                    task.current.stage = Stage::Done;
+                }
             }
-            Event::RunEnded => self.ended = true,
             Event::Activity { .. } | Event::Progress { .. } => {}
         }
         Some(())
@@ -258,7 +292,7 @@ impl TaskState {
 
     /// Whether a workspace may hold work of its that is not saved. Its job may still run there, also if it has failed.
     pub fn has_unsaved_work(&self) -> bool {
-        self.progress.is_under_way()
+        self.current.stage.is_under_way()
     }
 
     /// How long it has worked, follow-ups included, if it has started.
@@ -272,67 +306,149 @@ impl TaskState {
         self.earlier_time.saturating_add(Duration::from_millis(latest.try_into().unwrap_or(0)))
     }
 
-    fn end(&mut self, at: i64, outcome: Outcome) {
-        (self.status, self.exit_code, self.ended_at) = (outcome.status, outcome.exit_code, Some(at));
-        (self.error, self.error_kind, self.waiting_until) = (outcome.error, outcome.error_kind, None);
-        self.charged = self.charged.max(outcome.charged);
-        // A failure drops the messages that the agent was not given.
-        self.dealt_with = if self.status == TaskStatus::Succeeded { self.given() } else { self.messages.len() };
-        self.progress.workspace.take_if(|_| !outcome.is_unsaved);
-        // A follow-up whose agent never ran leaves what the agent said before.
-        if outcome.exit_code.is_none()
-            && outcome.session.is_none()
-            && outcome.cost.is_none()
-            && outcome.result.is_none()
-        {
-            return;
-        }
-        (self.result, self.cost, self.session) = (outcome.result, outcome.cost, outcome.session);
-        self.summary = match (&self.done, &self.result) {
-            (Some((done, true)), Some(result)) => Some(format!("{result}\n\nEarlier: {done}")),
-            (Some((done, _)), _) => Some(done.clone()),
-            (None, result) => result.clone().or(self.summary.take()),
-        };
-    }
-
-    fn reopen(&mut self) {
-        self.earlier_time = self.ended_at.take().map_or(self.earlier_time, |end| self.time_until(end));
-        self.started_at = None;
-        (self.status, self.phase, self.exit_code) = (TaskStatus::Pending, None, None);
-        (self.error, self.error_kind, self.waiting_until, self.collect_by) = (None, None, None, None);
-        self.progress = Progress { dealt_with_before: self.dealt_with, ..Progress::default() };
-    }
-
     /// How many of its messages its agent has been given.
     pub(crate) fn given(&self) -> usize {
-        self.progress.given.filter(|_| self.progress.is_under_way()).unwrap_or(self.dealt_with).min(self.messages.len())
+        let given = if self.current.stage.is_under_way() { self.current.given } else { None };
+        given.unwrap_or(self.dealt_with).min(self.messages.len())
     }
 
     pub(crate) fn has_mail(&self) -> bool {
         self.given() < self.messages.len()
     }
 
+    fn start(&mut self, at: i64, workspace: WorkspaceId, base: ObjectId) {
+        // A runner that was killed before it had made the workspace may have started the same attempt.
+        let continues = if self.current.stage.is_under_way() { self.current.continues } else { self.base.is_some() };
+        if !continues {
+            self.base = Some(base.clone());
+        }
+        self.replace_attempt();
+        self.current.stage = Stage::Opening;
+        self.current.workspace = Some(workspace.clone());
+        self.current.base = Some(base);
+        self.current.continues = continues;
+        self.workspace = Some(workspace);
+        self.status = TaskStatus::Running;
+        self.phase = Some(Phase::Create);
+        self.started_at = Some(at);
+        self.outdated_branch = None;
+    }
+
+    fn resume(&mut self) {
+        self.current.resume();
+        self.status = TaskStatus::Running;
+        self.ended_at = None;
+        self.clear_error();
+    }
+
+    fn end(&mut self, at: i64, outcome: Outcome) {
+        // A failure drops the messages that the agent was not given.
+        self.dealt_with = if outcome.succeeded() { self.given() } else { self.messages.len() };
+        self.current.end(&outcome);
+        self.status = outcome.status;
+        self.exit_code = outcome.exit_code;
+        self.error = outcome.error;
+        self.error_kind = outcome.error_kind;
+        self.hint = outcome.hint;
+        self.ended_at = Some(at);
+        self.waiting_until = None;
+        self.charged = self.charged.max(outcome.charged);
+        // A follow-up whose agent never ran leaves what the agent said before.
+        let has_run = outcome.exit_code.is_some()
+            || outcome.session.is_some()
+            || outcome.cost.is_some()
+            || outcome.result.is_some();
+        if !has_run {
+            return;
+        }
+        self.result = outcome.result;
+        self.cost = outcome.cost;
+        self.session = outcome.session;
+        self.summary = match (&self.done, &self.result) {
+            (Some(done), Some(result)) if self.has_gone_on_since_done => Some(format!("{result}\n\nEarlier: {done}")),
+            (Some(done), _) => Some(done.clone()),
+            (None, result) => result.clone().or(self.summary.take()),
+        };
+    }
+
+    /// Makes it pending again.
+    fn reopen(&mut self) {
+        if let Some(end) = self.ended_at.take() {
+            self.earlier_time = self.time_until(end);
+        }
+        self.replace_attempt();
+        self.status = TaskStatus::Pending;
+        self.started_at = None;
+        self.phase = None;
+        self.exit_code = None;
+        self.waiting_until = None;
+        self.collect_by = None;
+        self.clear_error();
+    }
+
+    fn clear_error(&mut self) {
+        self.error = None;
+        self.error_kind = None;
+        self.hint = None;
+    }
+
+    fn replace_attempt(&mut self) {
+        let fresh = Attempt { dealt_with_before: self.dealt_with, ..Attempt::default() };
+        let old = std::mem::replace(&mut self.current, fresh);
+        if old.workspace.is_some() {
+            self.earlier.push(old);
+        }
+    }
+
     fn try_again(&mut self, provider: String, continues: bool) {
         self.provider = provider;
+        self.workspace = None;
         if !continues {
-            self.attempt += u32::from(self.base.take().is_some());
-            (self.branch, self.commit, self.result, self.summary, self.session, self.done) = Default::default();
-            (self.files, self.insertions, self.deletions, self.dealt_with, self.is_follow_up) = Default::default();
-            (self.artifacts, self.committed_secrets, self.findings, self.ancestry, self.unfinished) =
-                Default::default();
+            self.forget_work();
         }
         self.reopen();
     }
 
+    /// Keeps only what is about the task itself, its time and its cost.
+    fn forget_work(&mut self) {
+        let old = std::mem::take(self);
+        *self = Self {
+            attempt: old.attempt + u32::from(old.base.is_some()),
+            outdated_branch: old.branch.zip(old.commit).or(old.outdated_branch),
+            base: None,
+            branch: None,
+            commit: None,
+            is_follow_up: false,
+            dealt_with: 0,
+            result: None,
+            summary: None,
+            findings: Vec::new(),
+            done: None,
+            session: None,
+            files: 0,
+            insertions: 0,
+            deletions: 0,
+            artifacts: Vec::new(),
+            committed_secrets: Vec::new(),
+            ancestry: Ancestry::default(),
+            unfinished: None,
+            ..old
+        };
+    }
+
     /// A follow-up adds to what was saved before.
-    fn take_in(&mut self, saved: Saved) {
+    fn add_saved(&mut self, saved: Saved) {
         if saved.commit.is_some() {
-            (self.branch, self.commit, self.unfinished) = (saved.branch, saved.commit, saved.unfinished);
+            self.branch = saved.branch;
+            self.commit = saved.commit;
+            self.unfinished = saved.unfinished;
+            self.files = saved.files;
+            self.insertions = saved.insertions;
+            self.deletions = saved.deletions;
             // A follow-up descends from its own base, whatever the work before it did.
             if saved.ancestry != Ancestry::Descends {
                 self.ancestry = saved.ancestry;
             }
-            (self.files, self.insertions, self.deletions) = (saved.files, saved.insertions, saved.deletions);
         }
         for (known, new) in
             [(&mut self.artifacts, saved.artifacts), (&mut self.committed_secrets, saved.committed_secrets)]

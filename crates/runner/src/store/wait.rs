@@ -6,9 +6,11 @@ use std::str::FromStr;
 use sandfan_core::text::one_line;
 use sandfan_core::{Error, Result};
 
+use crate::store::event::{Event, Report};
 use crate::store::inbox::POLL;
 use crate::store::journal::Reader;
-use crate::{Event, Report, RunState, StoredRun};
+use crate::store::runs::StoredRun;
+use crate::store::state::RunState;
 
 /// A point in a run's history. It can be printed, and parsed by another process.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -1,0 +1,246 @@
+//! Pushes a run's branches, and opens a pull request for each through the user's `gh`.
+
+use std::fmt;
+use std::process::Stdio;
+
+use sandfan_core::text::{one_line, shorten};
+use sandfan_core::{Context, Error, ErrorKind, Hint, Result};
+use sandfan_plan::{Settings, StoredPlan, TaskSpec};
+use sandfan_runner::{StoredRun, TaskState};
+use sandfan_workspaces::summary;
+use serde::Serialize;
+use tokio::io::AsyncWriteExt;
+
+use crate::results::{Results, Work};
+
+/// GitHub takes 65,536 characters.
+const MAX_BODY: usize = 60_000;
+
+/// What `Runner::open_pull_requests` is to do. By default it opens one for every task that succeeded.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct PullRequests {
+    tasks: Vec<String>,
+    remote: Option<String>,
+    base: Option<String>,
+    draft: bool,
+    force: bool,
+}
+
+/// What became of one task's pull request.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct PullRequest {
+    /// The task.
+    pub id: String,
+    /// Whether there is one.
+    pub status: PullRequestStatus,
+    /// The task's branch.
+    pub branch: Option<String>,
+    /// Where it is.
+    pub url: Option<String>,
+    /// Why there is none.
+    pub error: Option<String>,
+    /// What would open one.
+    #[serde(skip)]
+    pub hint: Option<Hint>,
+}
+
+/// Whether a task has a pull request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum PullRequestStatus {
+    /// It is new.
+    Opened,
+    /// It was there already, and now has the branch's latest commits.
+    Updated,
+    /// The branch was not pushed, since it may hold a secret or there is none.
+    Rejected,
+    /// `git push` or `gh` failed.
+    Failed,
+}
+
+impl fmt::Display for PullRequestStatus {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+impl PullRequests {
+    /// Adds a task, or a matrix, whatever its outcome. Others are then left out.
+    pub fn task(mut self, id: impl Into<String>) -> Self {
+        self.tasks.push(id.into());
+        self
+    }
+
+    /// Names the remote to push to. By default it is the one that `git push` would use.
+    pub fn remote(mut self, name: impl Into<String>) -> Self {
+        self.remote = Some(name.into());
+        self
+    }
+
+    /// Names the branch to merge into. By default it is the one that `HEAD` follows, or else `gh`'s choice.
+    pub fn base(mut self, branch: impl Into<String>) -> Self {
+        self.base = Some(branch.into());
+        self
+    }
+
+    /// Sets whether they are drafts.
+    pub fn draft(mut self, on: bool) -> Self {
+        self.draft = on;
+        self
+    }
+
+    /// Sets whether a branch that holds a secret, or the checkout's uncommitted changes, is pushed all the same.
+    pub fn force(mut self, on: bool) -> Self {
+        self.force = on;
+        self
+    }
+}
+
+/// A repository, as GitHub names it today.
+#[derive(PartialEq, Eq)]
+struct Hosted {
+    host: String,
+    owner: String,
+    name: String,
+}
+
+/// Pushes branches of `run`, and opens a pull request for each. It is safe to repeat.
+pub async fn open_pull_requests(
+    settings: &Settings,
+    run: &StoredRun,
+    plan: &StoredPlan,
+    wanted: &PullRequests,
+) -> Result<Vec<PullRequest>> {
+    let repo = &settings.repo;
+    let results = Results::read(settings, run, plan).await?;
+    let chosen = results.choose(&wanted.tasks)?;
+    let remote = repo.push_remote(wanted.remote.as_deref()).await?;
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    if !std::env::split_paths(&path).any(|folder| folder.join("gh").is_file()) {
+        let message = "nothing was pushed, since `gh` is not on PATH: install GitHub's CLI, and run `gh auth login`";
+        return Err(Error::new(ErrorKind::Unsupported, message));
+    }
+    if results.plan.base_is_loose && !wanted.force && !repo.is_ancestor(&results.base, &results.head).await? {
+        let why = "every branch holds the changes that were uncommitted when the run started";
+        return Err(Error::invalid(format!("nothing was pushed, since {why}")).with_hint(Hint::Force));
+    }
+    let base = match &wanted.base {
+        Some(base) => Some(base.clone()),
+        None => repo.upstream_branch().await,
+    };
+    let gh = Gh(&results.plan.settings);
+    let fork_owner = gh.fork_owner(&remote).await?;
+    let mut requests: Vec<PullRequest> = Vec::new();
+    for (task, known) in chosen {
+        let work = results.work_of(known).await;
+        if wanted.tasks.is_empty() && known.branch.is_none() && matches!(work, Ok(None)) {
+            continue;
+        }
+        // On top of the pull request of the one task that it came after, it shows only its own work.
+        // A branch in a fork cannot be a base.
+        let is_below = |other: &&PullRequest| task.after == [other.id.as_str()] && other.url.is_some();
+        let below = if fork_owner.is_some() { None } else { requests.iter().find(is_below) };
+        let base = below.and_then(|below| below.branch.as_ref()).or(base.as_ref());
+        let branch = work.as_ref().ok().and_then(|work| work.as_ref()?.branch.clone()).or(known.branch.clone());
+        let mut hint = None;
+        let open = async {
+            let Some((Work { commit, .. }, branch)) = work?.zip(branch.as_ref()) else {
+                return Ok((PullRequestStatus::Rejected, "it has no branch".into()));
+            };
+            if repo.branch_tip(branch).await?.is_some_and(|tip| tip != commit) {
+                return Err(Error::other(format!("its branch was deleted, and {branch} is a later run's")));
+            }
+            if !wanted.force
+                && let Some(secrets) = results.about_secrets(known, &commit, &results.base).await?
+            {
+                hint = Some(Hint::Force);
+                return Ok((PullRequestStatus::Rejected, secrets));
+            }
+            repo.push(&remote, branch).await?;
+            let head = fork_owner.as_ref().map_or(branch.clone(), |owner| format!("{owner}:{branch}"));
+            gh.open(task, known, &head, base, wanted.draft).await
+        };
+        let (status, text) = open.await.unwrap_or_else(|error| (PullRequestStatus::Failed, format!("{error:#}")));
+        let (url, error) = match status {
+            PullRequestStatus::Opened | PullRequestStatus::Updated => (Some(text), None),
+            _ => (None, Some(results.plan.settings.secrets.mask(&text))),
+        };
+        requests.push(PullRequest { id: task.id.clone(), status, branch, url, error, hint });
+    }
+    Ok(requests)
+}
+
+/// The user's `gh`, in the run's repository.
+struct Gh<'a>(&'a Settings);
+
+impl Gh<'_> {
+    /// The owner of `remote`, if that is not the repository in which `gh` opens pull requests.
+    async fn fork_owner(&self, remote: &str) -> Result<Option<String>> {
+        let Some(pushed_to) = self.0.repo.hosted_name(remote).await else { return Ok(None) };
+        let target = self.view(None).await?;
+        if pushed_to.eq_ignore_ascii_case(&format!("{}/{}", target.owner, target.name)) {
+            return Ok(None);
+        }
+        // The remote's URL may be from before a repository or its owner was renamed.
+        let source = self.view(Some(&format!("{}/{pushed_to}", target.host))).await?;
+        Ok((source != target).then_some(source.owner))
+    }
+
+    /// Asks `gh` about a repository, by default the one that it takes this checkout for.
+    async fn view(&self, repository: Option<&str>) -> Result<Hosted> {
+        let mut gh = self.gh();
+        gh.args(["repo", "view"]).args(repository).args(["--json", "url", "--jq", ".url"]);
+        let output = sandfan_process::output(gh.stdin(Stdio::null())).await.context(|| "cannot start gh")?;
+        let url = String::from_utf8_lossy(&output.stdout);
+        match url.trim().split('/').collect::<Vec<_>>()[..] {
+            [_, "", host, owner, name] if output.status.success() => {
+                Ok(Hosted { host: host.into(), owner: owner.into(), name: name.into() })
+            }
+            _ => Err(Error::other(format!(
+                "nothing was pushed, since gh cannot find {}: {}",
+                repository.unwrap_or("the repository"),
+                self.0.secrets.mask(&one_line(&output.stderr, 1000))
+            ))),
+        }
+    }
+
+    fn gh(&self) -> tokio::process::Command {
+        let mut gh = tokio::process::Command::new("gh");
+        gh.env_remove("GIT_DIR").env_remove("GIT_WORK_TREE").current_dir(self.0.repo.root()).kill_on_drop(true);
+        gh
+    }
+
+    /// `head` is a branch, with `OWNER:` before it if it is in a fork.
+    async fn open(
+        &self,
+        task: &TaskSpec,
+        known: &TaskState,
+        head: &str,
+        base: Option<&String>,
+        draft: bool,
+    ) -> Result<(PullRequestStatus, String)> {
+        let title = self.0.public_subject(task);
+        let summary = self.0.secrets.mask(&summary(known));
+        let body = if summary.trim().is_empty() { format!("The work of the task `{}`.\n", task.id) } else { summary };
+        let mut gh = self.gh();
+        gh.args(["pr", "create", "--head", head, "--title", &title, "--body-file", "-"]);
+        gh.args(base.into_iter().flat_map(|base| ["--base", base])).args(draft.then_some("--draft"));
+        gh.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = sandfan_process::spawn(&mut gh).context(|| "cannot start gh")?;
+        let stdin = child.stdin.take();
+        let feed = async { stdin?.write_all(shorten(&body, MAX_BODY).as_bytes()).await.ok() };
+        let output = tokio::join!(feed, child.wait_with_output()).1.context(|| "cannot read gh's output")?;
+        let last_line =
+            |bytes: &[u8]| String::from_utf8_lossy(bytes).trim().lines().last().unwrap_or_default().to_owned();
+        if output.status.success() {
+            Ok((PullRequestStatus::Opened, last_line(&output.stdout)))
+        } else if String::from_utf8_lossy(&output.stderr).contains("already exists") {
+            Ok((PullRequestStatus::Updated, last_line(&output.stderr)))
+        } else {
+            Err(Error::other(format!("the branch is pushed, but gh failed: {}", one_line(&output.stderr, 1000))))
+        }
+    }
+}
