@@ -159,6 +159,7 @@ async fn set_up(session: &Session, phase: Phase) -> Input {
     };
     if phase == Phase::Prepare
         && outcome.succeeded()
+        && !task.attempt().is_prepared
         && let Err(error) = opened.for_commands().set_aside(&task.spec().diff_options(), None).await
     {
         outcome = task.failure(&error);

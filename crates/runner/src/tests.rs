@@ -1,1 +1,119 @@
-//! Tests of the whole crate.
+//! A deterministic simulation of the real dispatcher and its steps, on a fake provider and a paused clock.
+//!
+//! A seed chooses a plan, the faults that it meets and the order in which things end. The runner is killed at each of
+//! its steps in turn, and the run goes on with `resume`, `cancel` or `gc`, which may be killed in their turn.
+//! `SANDFAN_SEED` replays the seed that a failure names.
+
+mod checks;
+mod host;
+mod scenario;
+mod world;
+
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+
+use futures::StreamExt;
+use sandfan_git::Repo;
+use sandfan_testkit::Project;
+
+use self::scenario::{Action, Scenario};
+use self::world::World;
+use crate::dispatch::Dispatcher;
+use crate::{Event, Run};
+
+const KILLS: usize = 10_000;
+
+/// Each simulation has a clock of its own, which moves on whenever all tasks wait.
+fn on_a_paused_clock<T>(work: impl Future<Output = T>) -> T {
+    tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap().block_on(work)
+}
+
+/// A plan names a repository, although nothing here touches it.
+fn any_repo() -> Repo {
+    let project = Project::new();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    runtime.block_on(Repo::discover(project.root())).unwrap()
+}
+
+/// Runs the scenario with its first runner killed at `step`, and returns the world that is left.
+async fn disturb(scenario: &Scenario, step: usize) -> World {
+    let world = World::new(scenario, step as u64);
+    let mut random = fastrand::Rng::with_seed(scenario.seed ^ ((step as u64) << 32));
+    world.act(Action::Start, Some(step)).await;
+    for _ in 0..random.usize(1..=3) {
+        world.act(scenario.next_action(&mut random), Some(random.usize(1..40))).await;
+    }
+    world.settle().await;
+    world
+}
+
+/// Returns how many times a runner was killed.
+fn simulate(seed: u64, repo: &Repo) -> usize {
+    let scenario = Scenario::new(seed, repo);
+    let (steps, expected) = on_a_paused_clock(async {
+        let world = World::new(&scenario.undisturbed(), 0);
+        (world.act(Action::Start, None).await, checks::results(&world))
+    });
+    let kill_at = |step| {
+        let check = || {
+            on_a_paused_clock(async {
+                let world = disturb(&scenario, step).await;
+                checks::check_all(&world, &expected);
+                world.kills()
+            })
+        };
+        catch_unwind(AssertUnwindSafe(check)).unwrap_or_else(|panic| {
+            resume_unwind(Box::new(format!(
+                "SANDFAN_SEED={seed} fails at step {step}: {:?}",
+                panic.downcast_ref::<String>()
+            )))
+        })
+    };
+    (1..=steps).map(kill_at).sum()
+}
+
+#[test]
+#[expect(clippy::print_stdout, reason = "the seed must be shown")]
+fn no_kill_starts_a_job_twice_or_loses_work_or_a_workspace() {
+    let repo = any_repo();
+    let first = std::env::var("SANDFAN_SEED").map_or(1, |text| text.parse().unwrap());
+    let mut kills = 0;
+    for seed in first.. {
+        match catch_unwind(AssertUnwindSafe(|| simulate(seed, &repo))) {
+            Ok(more) => kills += more,
+            Err(panic) => panic!("{}", panic.downcast_ref::<String>().unwrap_or(&format!("SANDFAN_SEED={seed} fails"))),
+        }
+        if kills >= KILLS {
+            return println!("{kills} kills, with the seeds {first} to {seed}");
+        }
+    }
+}
+
+#[test]
+fn a_seed_always_gives_the_same_journal() {
+    let repo = any_repo();
+    for seed in 1..=20 {
+        let scenario = Scenario::new(seed, &repo);
+        let journal = || on_a_paused_clock(async { disturb(&scenario, 25).await.journal() });
+        assert_eq!(journal(), journal(), "with the seed {seed}");
+    }
+}
+
+#[test]
+fn a_panic_in_the_dispatcher_ends_the_events_and_is_reported() {
+    let scenario = Scenario::new(1, &any_repo());
+    on_a_paused_clock(async {
+        let world = World::new(&scenario.undisturbed(), 0);
+        let (context, mut host) = world.new_runner(None);
+        host.panics = true;
+        let events = context.recorder.listen();
+        let dispatcher = Dispatcher::new(context.clone(), std::sync::Arc::new(host), Default::default());
+        let mut run = Run::spawn(context, dispatcher, events);
+        let control = run.control();
+
+        let events: Vec<_> = (&mut run).collect().await;
+        assert!(matches!(events.last(), Some(Event::Notice { text, .. }) if text.contains("panicked")), "{events:?}");
+        let state = run.wait().await;
+        assert!(state.error.is_some() && !state.ended && !state.succeeded(), "{state:?}");
+        assert_eq!(world.open_journals(), 0, "{control:?} still holds the journal");
+    });
+}

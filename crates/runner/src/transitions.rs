@@ -130,7 +130,10 @@ pub(crate) fn decide(state: &TaskState, facts: &Facts<'_>, input: Input) -> Vec<
         (Stage::Waiting, Input::NotOpened(outcome)) => vec![try_again(state, facts.fallback, outcome)],
         (_, Input::NotOpened(outcome)) => vec![retry_or_end(state, facts, outcome, false)],
 
-        (_, Input::JobPlanned(job)) if job.turn == 0 => vec![Note::Job { task, job }.into()],
+        // The listener hears of each phase, and of each further turn of an agent.
+        (_, Input::JobPlanned(job)) if job.turn == 0 && state.phase == Some(job.phase) => {
+            vec![Note::Job { task, job }.into()]
+        }
         (_, Input::JobPlanned(job)) => vec![enter(job.phase), Note::Job { task, job }.into()],
 
         (Stage::Waiting, Input::Ended(outcome) | Input::NotSaved(outcome)) => vec![end(state, outcome)],

@@ -113,6 +113,10 @@ pub struct Attempt {
     pub base: Option<ObjectId>,
     /// Whether it started from the task's own earlier work.
     pub continues: bool,
+    /// The latest phase that it has entered since its workspace was opened.
+    pub(crate) phase: Option<Phase>,
+    /// Whether what `prepare` changed has been set aside. Doing that again later would hide work.
+    pub(crate) is_prepared: bool,
     /// Its latest job.
     pub(crate) job: Option<Arc<StartedJob>>,
     pub(crate) stopped: Option<StopReason>,
@@ -160,7 +164,8 @@ impl Attempt {
 
     /// Whether any job may have started. A new workspace would then run it a second time.
     pub fn has_job(&self) -> bool {
-        self.job.is_some()
+        // The line of a job may be damaged, and that of its phase whole.
+        self.job.is_some() || self.phase.is_some()
     }
 
     /// Whether its latest job is of this phase.
@@ -185,15 +190,16 @@ impl Attempt {
     pub(crate) fn enter(&mut self, phase: Phase) {
         if self.stage.is_under_way() {
             self.stage = Stage::of(phase);
+            self.phase = Some(phase);
         }
     }
 
-    /// Goes back to the latest job, which can tell again how it went.
     pub(crate) fn resume(&mut self) {
-        self.stage = match &self.job {
-            _ if self.is_collected() => Stage::Verifying,
-            Some(job) => Stage::of(job.phase),
+        self.stage = match self.phase {
             None => Stage::Opening,
+            // The job can tell again how it went, and fill in what its log lacks.
+            Some(Phase::Save) => Stage::Working,
+            Some(phase) => Stage::of(phase),
         };
     }
 
@@ -215,8 +221,7 @@ impl Attempt {
                 self.stopped = None;
             }
             Note::Stopping { why, .. } => self.stopped = Some(why),
-            // Setting aside is safe to repeat, so nothing depends on this.
-            Note::Prepared { .. } => {}
+            Note::Prepared { .. } => self.is_prepared = true,
             Note::Returned { outcome, .. } => {
                 self.enter(Phase::Save);
                 self.returned = Some(outcome.into());

@@ -7,7 +7,7 @@ use sandfan_core::{Ancestry, ErrorKind, Hint, ObjectId, Unfinished, WorkspaceId}
 use sandfan_plan::Phase;
 use serde::Serialize;
 
-use crate::store::attempt::{Attempt, Entry, Stage};
+use crate::store::attempt::{Attempt, Entry, KeptFor, Stage};
 use crate::store::event::{Conflict, Event, Outcome, PlannedTask, Report, Saved, TaskStatus, now};
 
 /// A run, as of some moment. Serialised, it is what `sandfan status --json` prints.
@@ -167,9 +167,9 @@ pub fn attempt_in<'a>(run: &'a RunState, id: &WorkspaceId) -> Option<&'a Attempt
 /// Whether the run chose to keep this workspace. With `keeps_all`, it was told to keep every one.
 pub fn is_kept(run: &RunState, id: &WorkspaceId, keeps_all: bool) -> bool {
     match attempt_in(run, id).map(|attempt| attempt.stage) {
-        Some(Stage::Kept(_)) => true,
-        // Not every journal says which workspaces were kept for the user.
-        Some(Stage::Removing) => keeps_all,
+        Some(Stage::Kept(KeptFor::Resume)) => true,
+        // Not every journal tells these two apart.
+        Some(Stage::Kept(KeptFor::User) | Stage::Removing) => keeps_all,
         // The line that says so may be the damaged one.
         _ => keeps_all && run.is_damaged,
     }

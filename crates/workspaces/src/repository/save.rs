@@ -1,8 +1,8 @@
 //! Saves the work of a task whose runner is at work on it.
 
 use sandfan_core::{AnyProvider, Capability, DiffOptions, ErrorKind, Hint, Provider, Result, Unfinished, Workspace};
-use sandfan_plan::{Phase, subject};
-use sandfan_runner::{Opened, Saved, TaskContext};
+use sandfan_plan::subject;
+use sandfan_runner::{Opened, Saved, TaskContext, Work};
 
 use crate::layers::pairing;
 use crate::records::save::SaveRules;
@@ -93,7 +93,7 @@ pub(super) async fn salvage(
 ) -> Result<Option<String>> {
     let mut saved = None;
     if provider.capabilities().has(Capability::Persistent)
-        && task.attempt().is_in(Phase::Run)
+        && task.attempt().work() == Work::Unsaved
         && let Found::Ready(workspace) = workspaces.find_and_stop(provider, &record).await?
     {
         match workspaces.save_by(&workspace, &mut record, &rules(task)).await {
