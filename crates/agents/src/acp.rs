@@ -43,7 +43,8 @@ impl Adapter for Acp<'_> {
     }
 }
 
-struct Errand {
+/// What the agent is asked to do.
+struct Task {
     prompt: String,
     recap: String,
     cwd: String,
@@ -52,7 +53,7 @@ struct Errand {
 
 pub(crate) struct Client {
     /// `None` if we only read what was stored.
-    errand: Option<Errand>,
+    task: Option<Task>,
     session: Value,
     /// The id of the session's option that chooses the model, if the agent has one.
     model_option: Option<Value>,
@@ -65,81 +66,69 @@ pub(crate) struct Client {
 impl Client {
     /// `is_error` judges an answer that came with no usage.
     pub(crate) fn new(request: Option<&Request<'_>>, is_error: fn(&str) -> bool) -> Self {
-        let errand = request.map(|request| Errand {
+        let task = request.map(|request| Task {
             prompt: request.prompt.into(),
             recap: request.recap.into(),
             cwd: request.root.to_string_lossy().into(),
             model: request.limits.model.clone(),
         });
-        Self {
-            errand,
-            session: json!(request.and_then(|request| request.session)),
-            model_option: None,
-            is_open: true,
-            has_replayed: false,
-            is_error,
-        }
+        let session = json!(request.and_then(|request| request.session));
+        Self { task, session, model_option: None, is_open: true, has_replayed: false, is_error }
     }
 
+    /// Sends the request that has this id.
     fn ask(&self, id: u64, out: &mut Out) {
-        let Some(Errand { prompt, recap, cwd, model }) = &self.errand else { return };
+        let Some(Task { prompt, recap, cwd, model }) = &self.task else { return };
+        let session = &self.session;
         let (method, params) = match id {
             INITIALIZE => ("initialize", json!({ "protocolVersion": 1, "clientCapabilities": {} })),
             NEW => ("session/new", json!({ "cwd": cwd, "mcpServers": [] })),
-            LOAD => ("session/load", json!({ "sessionId": self.session, "cwd": cwd, "mcpServers": [] })),
-            SET_MODEL if model.is_some() => match &self.model_option {
-                Some(option) => (
-                    "session/set_config_option",
-                    json!({ "sessionId": self.session, "configId": option, "value": model }),
-                ),
+            LOAD => ("session/load", json!({ "sessionId": session, "cwd": cwd, "mcpServers": [] })),
+            SET_MODEL if model.is_none() => return self.ask(PROMPT, out),
+            SET_MODEL => match &self.model_option {
+                Some(option) => {
+                    ("session/set_config_option", json!({ "sessionId": session, "configId": option, "value": model }))
+                }
                 // The protocol has dropped this method, but it is all that some agents have.
-                None => ("session/set_model", json!({ "sessionId": self.session, "modelId": model })),
+                None => ("session/set_model", json!({ "sessionId": session, "modelId": model })),
             },
-            SET_MODEL => return self.ask(PROMPT, out),
-            _ => (
-                "session/prompt",
-                json!({ "sessionId": self.session, "prompt": [{ "type": "text", "text": format!("{recap}{prompt}") }] }),
-            ),
+            _ => {
+                let text = format!("{recap}{prompt}");
+                ("session/prompt", json!({ "sessionId": session, "prompt": [{ "type": "text", "text": text }] }))
+            }
         };
         out.send(&json!({ "jsonrpc": "2.0", "id": id, "method": method, "params": params }));
     }
 
     fn end(&mut self, verdict: Verdict, out: &mut Out) {
-        out.input.extend(self.errand.take().map(|_| Input::End));
+        if self.task.take().is_some() {
+            out.input.push(Input::End);
+        }
         out.result(verdict);
     }
 
+    /// Takes the agent's answer to a request, and sends the next one.
     fn answered(&mut self, id: u64, result: &Value, error: &Value, out: &mut Out) {
+        let reason = || format!("{} {}", text(error), text(&error["data"])).trim().to_owned();
+        let is_empty = result.as_object().is_none_or(|fields| fields.is_empty());
         match id {
             // An agent may say that it has no such session with an empty result. One that has it replays it first.
-            LOAD if !error.is_null()
-                || result.as_object().is_none_or(|fields| fields.is_empty()) && !self.has_replayed =>
-            {
-                self.ask(NEW, out)
-            }
+            LOAD if !error.is_null() || (is_empty && !self.has_replayed) => self.ask(NEW, out),
             SET_MODEL if !error.is_null() => {
-                let reason = format!("it did not take the task's `model`: {} {}", text(error), text(&error["data"]));
-                self.end(Verdict::failed(reason.trim()), out)
+                self.end(Verdict::failed(format!("it did not take the task's `model`: {}", reason())), out)
             }
-            _ if !error.is_null() => {
-                self.end(Verdict::failed(format!("{} {}", text(error), text(&error["data"])).trim()), out)
-            }
+            _ if !error.is_null() => self.end(Verdict::failed(reason()), out),
             INITIALIZE => {
-                (self.is_open, self.has_replayed) = (false, false);
-                self.ask(
-                    if self.session.is_string() && result["agentCapabilities"]["loadSession"] == true {
-                        LOAD
-                    } else {
-                        NEW
-                    },
-                    out,
-                );
+                self.is_open = false;
+                self.has_replayed = false;
+                let can_load = self.session.is_string() && result["agentCapabilities"]["loadSession"] == true;
+                self.ask(if can_load { LOAD } else { NEW }, out);
             }
             NEW | LOAD => {
                 if id == NEW {
                     self.session = result["sessionId"].clone();
-                } else if let Some(errand) = &mut self.errand {
-                    errand.recap.clear();
+                } else if let Some(task) = &mut self.task {
+                    task.recap.clear();
                 }
                 let mut options = result["configOptions"].as_array().into_iter().flatten();
                 self.model_option =
@@ -150,7 +139,8 @@ impl Client {
             }
             SET_MODEL => self.ask(PROMPT, out),
             PROMPT => {
-                let (usage, message) = (result.get("usage").unwrap_or(&result["_meta"]["usage"]), out.last_message());
+                let usage = result.get("usage").unwrap_or(&result["_meta"]["usage"]);
+                let message = out.last_message();
                 out.usage(&usage["inputTokens"], &usage["outputTokens"]);
                 let verdict = match text(&result["stopReason"]).as_str() {
                     "end_turn" if usage.is_null() && (self.is_error)(message.as_deref().unwrap_or_default()) => {
@@ -178,7 +168,7 @@ impl Client {
         }
     }
 
-    /// Nobody is there to ask, and a grant for good would outlast the task.
+    /// Answers a request from the agent. Permissions are granted once where possible, so that none outlasts the task.
     fn serve(&self, request: &Value, out: &mut Out) {
         let options = || request["params"]["options"].as_array().into_iter().flatten();
         let chosen =
@@ -193,7 +183,7 @@ impl Client {
                 ("result", json!({ "outcome": { "outcome": "cancelled" } }))
             }
         };
-        if self.errand.is_some() {
+        if self.task.is_some() {
             out.send(&json!({ "jsonrpc": "2.0", "id": request["id"], field: answer }));
         }
     }

@@ -3,17 +3,32 @@
 
 use std::path::{Path, PathBuf};
 
-use sandfan_core::{Command, Error, ErrorKind, Result};
+use sandfan_core::{Command, Error, ErrorKind};
 
 use crate::install::Package;
 use crate::parser::Parser;
-use crate::{Invocation, Request};
+use crate::{Invocation, Request, acp, claude, codex, grok, hermes, openclaw, plain};
 
-pub(crate) fn built_in() -> [&'static dyn Adapter; 5] {
-    use crate::{claude, codex, grok, hermes, openclaw};
-    [&claude::Claude, &codex::Codex, &grok::Grok, &hermes::Hermes, &openclaw::OpenClaw]
+pub(crate) fn built_in() -> [Box<dyn Adapter>; 5] {
+    [
+        Box::new(claude::Claude),
+        Box::new(codex::Codex),
+        Box::new(grok::Grok),
+        Box::new(hermes::Hermes),
+        Box::new(openclaw::OpenClaw),
+    ]
 }
 
+/// The adapter for a kind of agent. `argv` is the command of one that is not built in.
+pub(crate) fn of<'a>(kind: &str, argv: &'a [String]) -> Box<dyn Adapter + 'a> {
+    match built_in().into_iter().find(|adapter| adapter.facts().kind == kind) {
+        Some(adapter) => adapter,
+        None if kind == "acp" => Box::new(acp::Acp(argv)),
+        None => Box::new(plain::Plain(argv)),
+    }
+}
+
+/// What is fixed about an agent program.
 pub(crate) struct Facts {
     /// For a built-in agent, also its program.
     pub(crate) kind: &'static str,
@@ -97,8 +112,8 @@ pub(crate) trait Adapter: Send + Sync {
     }
 }
 
-pub(crate) fn refuse<T>(message: String) -> Result<T> {
-    Err(Error::new(ErrorKind::Unsupported, message))
+pub(crate) fn unsupported(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::Unsupported, message)
 }
 
 /// Adds `--name=value` if there is a value. In one word, a value cannot be taken for a flag.

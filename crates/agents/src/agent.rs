@@ -1,18 +1,16 @@
 use std::ffi::OsStr;
-use std::fmt;
 use std::path::Path;
 
-use sandfan_core::{Command, Error, Labels, Result};
+use sandfan_core::{Command, Error, ErrorKind, Labels, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::acp::Acp;
-use crate::adapter::{self, Adapter, Facts, Service, refuse};
-use crate::definition::Definition;
-use crate::plain::Plain;
+use crate::adapter::{self, Adapter, Facts, Service, unsupported};
+use crate::definition::{Definition, check_tool};
 use crate::{Invocation, Limits, Request, Transcript, install};
 
 /// A coding agent's program, and how it is set up. Serialised, it holds no variable's value.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, derive_more::Debug, Serialize, Deserialize)]
+#[debug("Agent({kind:?})")]
 #[must_use]
 pub struct Agent {
     kind: String,
@@ -33,7 +31,6 @@ enum Install {
 }
 
 /// Whether a variable with this value counts as set. `0` and `false` turn a switch off, and are nobody's key.
-#[doc(hidden)]
 pub fn is_on(value: impl AsRef<OsStr>) -> bool {
     let value = value.as_ref().to_string_lossy().trim().to_lowercase();
     !["", "0", "false", "no", "off"].contains(&value.as_str())
@@ -52,10 +49,11 @@ impl Agent {
     }
 
     fn configured(kind: &str, argv: impl IntoIterator<Item = impl Into<String>>) -> Result<Self> {
-        match Vec::from_iter(argv.into_iter().map(Into::into)) {
-            argv if argv.first().is_some_and(|program| !program.is_empty()) => Ok(Self::new(kind, argv)),
-            _ => Err(Error::invalid("an agent's command needs a program, as in [\"my-agent\", \"{prompt}\"]")),
+        let argv: Vec<String> = argv.into_iter().map(Into::into).collect();
+        if argv.first().is_none_or(String::is_empty) {
+            return Err(Error::invalid("an agent's command needs a program, as in [\"my-agent\", \"{prompt}\"]"));
         }
+        Ok(Self::new(kind, argv))
     }
 
     /// The agents that need no configuration. Each is known by its [`kind`](Self::kind).
@@ -79,10 +77,8 @@ impl Agent {
     /// one, and otherwise its name, with Claude Code set up by it or the reason why it cannot be.
     pub fn from_definition(text: &str) -> Option<(String, Result<Self>)> {
         let (name, definition) = Definition::parse(text)?;
-        Some((
-            name,
-            definition.map(|definition| Self { definition: Some(definition), ..Self::new("claude", Vec::new()) }),
-        ))
+        let to_agent = |definition| Self { definition: Some(definition), ..Self::new("claude", Vec::new()) };
+        Some((name, definition.map(to_agent)))
     }
 
     /// Has a missing program installed by this shell line. `$SANDFAN_PREFIX/bin` is on the agent's
@@ -110,22 +106,17 @@ impl Agent {
         self
     }
 
-    /// See [`without_briefing`](Self::without_briefing).
-    #[doc(hidden)]
+    /// Whether a runner adds a briefing to its prompt. See [`without_briefing`](Self::without_briefing).
     pub fn is_briefed(&self) -> bool {
         self.is_briefed
     }
 
-    pub(crate) fn with_adapter<T>(kind: &str, argv: &[String], use_it: impl FnOnce(&dyn Adapter) -> T) -> T {
-        match adapter::built_in().into_iter().find(|adapter| adapter.facts().kind == kind) {
-            Some(adapter) => use_it(adapter),
-            None if kind == "acp" => use_it(&Acp(argv)),
-            None => use_it(&Plain(argv)),
-        }
+    fn adapter(&self) -> Box<dyn Adapter + '_> {
+        adapter::of(&self.kind, &self.argv)
     }
 
     fn facts(&self) -> Facts {
-        Self::with_adapter(&self.kind, &self.argv, |adapter| adapter.facts())
+        self.adapter().facts()
     }
 
     /// The name of a built-in agent, or `acp` or `command`.
@@ -139,7 +130,6 @@ impl Agent {
     }
 
     /// Refuses a limit that would not hold, and returns the key that names it with the error.
-    #[doc(hidden)]
     pub fn check_limits(&self, limits: &Limits) -> Result<(), (&'static str, Error)> {
         let Limits { model, tools, max_turns, max_cost } = limits;
         let asked = [
@@ -148,13 +138,18 @@ impl Agent {
             ("max_turns", max_turns.is_some()),
             ("max_cost", max_cost.is_some()),
         ];
-        if let Some((key, _)) =
-            asked.into_iter().find(|(key, is_asked)| *is_asked && !self.facts().limits.contains(key))
-        {
-            let fix =
-                if key.starts_with("max_") { "use `timeout`" } else { "set it in the agent's own command or config" };
-            return refuse(format!("this agent cannot be held to `{key}`: remove that, and {fix}"))
-                .map_err(|error| (key, error));
+        for (key, is_asked) in asked {
+            if is_asked && !self.facts().limits.contains(&key) {
+                let fix = if key.starts_with("max_") {
+                    "use `timeout`"
+                } else {
+                    "set it in the agent's own command or config"
+                };
+                return Err((
+                    key,
+                    unsupported(format!("this agent cannot be held to `{key}`: remove that, and {fix}")),
+                ));
+            }
         }
         if model.is_none() && self.argv.iter().any(|word| word.contains("{model}")) && self.kind == "command" {
             return Err(("agent", Error::invalid("its command has {model}, so the task needs a `model`")));
@@ -162,24 +157,21 @@ impl Agent {
         if max_cost.is_some_and(|dollars| !(dollars.is_finite() && dollars > 0.0)) {
             return Err(("max_cost", Error::invalid("`max_cost` must be a number of dollars above zero")));
         }
-        tools
-            .iter()
-            .flatten()
-            .try_for_each(|tool| crate::definition::check_tool(tool))
-            .map_err(|error| ("tools", error))?;
-        self.definition
-            .iter()
-            .try_for_each(|definition| definition.check_within(limits))
-            .map_err(|error| ("tools", error))
+        for tool in tools.iter().flatten() {
+            check_tool(tool).map_err(|error| ("tools", error))?;
+        }
+        if let Some(definition) = &self.definition {
+            definition.check_within(limits).map_err(|error| ("tools", error))?;
+        }
+        Ok(())
     }
 
     /// Refuses a timeout on silence for an agent that is silent while it works.
-    #[doc(hidden)]
     pub fn check_idle_timeout(&self) -> Result<()> {
-        match self.facts().is_silent {
-            true => refuse("this agent prints nothing until it ends: use `timeout`".into()),
-            false => Ok(()),
+        if self.facts().is_silent {
+            return Err(unsupported("this agent prints nothing until it ends: use `timeout`"));
         }
+        Ok(())
     }
 
     /// `limits`, narrowed by those of its definition.
@@ -188,9 +180,8 @@ impl Agent {
     }
 
     /// How many tool calls it may make under `limits`, if whoever runs it has to count them.
-    #[doc(hidden)]
     pub fn max_tool_calls(&self, limits: &Limits) -> Option<u32> {
-        limits.max_turns.filter(|_| self.facts().needs_counting)
+        if self.facts().needs_counting { limits.max_turns } else { None }
     }
 
     /// Whether it always says what it has cost.
@@ -205,32 +196,26 @@ impl Agent {
             && self.definition.as_ref().is_none_or(Definition::allows_shell)
     }
 
+    /// Adds the agent's definition to `request`, and drops a session that cannot be resumed.
     fn complete<'a>(&'a self, request: &Request<'a>) -> Request<'a> {
-        let can_resume = Self::with_adapter(&self.kind, &self.argv, |adapter| adapter.can_resume());
-        // A session's name comes from the agent, and goes onto a command line.
-        let session =
-            request.session.filter(|session| can_resume && (self.checks_its_sessions() || Labels::is_valid(session)));
-        Request {
-            limits: self.limits(&request.limits),
-            definition: self.definition.as_ref(),
-            session,
-            ..request.clone()
-        }
+        // A session's name comes from the agent, and may go onto a command line.
+        let is_safe = |session| self.checks_its_sessions() || Labels::is_valid(session);
+        let session = request.session.filter(|session| self.adapter().can_resume() && is_safe(session));
+        let limits = self.limits(&request.limits);
+        Request { limits, definition: self.definition.as_ref(), session, ..request.clone() }
     }
 
     /// How to start the agent. It does no I/O, and fails if the request cannot be honoured.
     pub fn invocation(&self, request: &Request<'_>) -> Result<Invocation> {
         self.check_limits(&request.limits).map_err(|(_, error)| error)?;
-        let invocation =
-            Self::with_adapter(&self.kind, &self.argv, |adapter| adapter.invocation(&self.complete(request)));
-        invocation.command.validate().map(|()| invocation)
+        let invocation = self.adapter().invocation(&self.complete(request));
+        invocation.command.validate()?;
+        Ok(invocation)
     }
 
     /// Reads the output of that [`invocation`](Self::invocation), and says what to write to its stdin.
     pub fn transcript(&self, request: &Request<'_>) -> Transcript {
-        Transcript::with(Self::with_adapter(&self.kind, &self.argv, |adapter| {
-            adapter.parser(Some(&self.complete(request)))
-        }))
+        Transcript::with(self.adapter().parser(Some(&self.complete(request))))
     }
 
     /// The names of the host's variables, credentials among them, that the agent gets if they are set.
@@ -260,28 +245,30 @@ impl Agent {
     /// Fails, with the way out, unless `is_set` holds for one of its [`credentials`](Self::credentials), or for one
     /// of the model service that the user has chosen.
     pub fn check_credentials(&self, is_set: impl Fn(&str) -> bool) -> Result<()> {
-        let refuse = |advice: String| Err(Error::new(sandfan_core::ErrorKind::Auth, advice));
+        let refuse = |advice: String| Err(Error::new(ErrorKind::Auth, advice));
         if let Some(service) = self.chosen_services(&is_set).first() {
             let known = service.logins.iter().chain(service.account_keys).copied();
             let has_login = known.chain(self.credentials.iter().map(String::as_str)).any(is_set);
             return if has_login { Ok(()) } else { refuse(format!("to use {}, {}", service.name, service.advice)) };
         }
 
-        let (login, names) = (self.facts().login, Vec::from_iter(self.credentials()));
+        let names: Vec<_> = self.credentials().collect();
         if names.is_empty() || names.iter().any(|name| is_set(name)) {
             return Ok(());
         }
+        let login = self.facts().login;
         refuse(if login.is_empty() { format!("set {}", names.join(" or ")) } else { login.into() })
     }
 
     /// Like [`check_credentials`](Self::check_credentials), for a sandbox with the code of `project`. It also fails if only
     /// a settings file chooses the model service, since the agent could then send the code to another.
     pub fn check_for_sandbox(&self, project: &Path, is_set: impl Fn(&str) -> bool) -> Result<()> {
-        let in_file = Self::with_adapter(&self.kind, &self.argv, |adapter| adapter.switch_in_settings(project));
-        if let Some((file, switch)) = in_file.filter(|_| self.chosen_services(&is_set).is_empty()) {
+        if let Some((file, switch)) = self.adapter().switch_in_settings(project)
+            && self.chosen_services(&is_set).is_empty()
+        {
             let advice =
                 format!("{} sets {switch}: export that too, with the settings that go with it", file.display());
-            return Err(Error::new(sandfan_core::ErrorKind::Auth, advice));
+            return Err(Error::new(ErrorKind::Auth, advice));
         }
         self.check_credentials(is_set)
     }
@@ -306,7 +293,7 @@ impl Agent {
     }
 
     fn about_conversation(&self, session: &str, code: &str) -> Option<Command> {
-        let path = Self::with_adapter(&self.kind, &self.argv, |adapter| adapter.conversation_path())?;
+        let path = self.adapter().conversation_path()?;
         Labels::is_valid(session).then(|| Command::shell(format!("file=$({path}) && {code}")).arg(session))
     }
 
@@ -321,14 +308,7 @@ impl Agent {
     }
 
     /// Whether it finds out by itself that a conversation has gone, and then starts a new one.
-    #[doc(hidden)]
     pub fn checks_its_sessions(&self) -> bool {
         self.facts().checks_its_sessions
-    }
-}
-
-impl fmt::Debug for Agent {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Agent").field(&self.kind).finish()
     }
 }

@@ -19,7 +19,8 @@ const MAX_RETRIES: u64 = 3;
 /// A longer wait for a rate limit is taken outside the program, where it counts against no timeout.
 const BRIEF_MS: u64 = 2000;
 
-/// It says that it is idle. A result ends only a turn. Messages, which can quote anything, start with another type.
+/// The line that says it is idle. A result is not enough, since it ends only one turn. The pattern is anchored
+/// because messages can quote anything.
 const IDLE_LINE: &str = r#"^[{]"type": ?"system", ?"subtype": ?"session_state_changed".*"state": ?"idle""#;
 
 const SETTINGS: &[&str] = &[
@@ -52,53 +53,38 @@ impl Adapter for Claude {
 
     fn invocation(&self, request: &Request<'_>) -> Invocation {
         let Request { limits, definition, scratch, .. } = request;
-        let command = Command::new("claude").args([
-            "-p",
-            "--input-format",
-            "stream-json",
-            "--output-format",
-            "stream-json",
-            "--verbose",
-            "--replay-user-messages",
-        ]);
-        let command = command
+        let command = Command::new("claude")
+            .args(["-p", "--input-format", "stream-json", "--output-format", "stream-json"])
+            .args(["--verbose", "--replay-user-messages"])
             .env_remove("CLAUDECODE")
             .env("CLAUDE_CODE_SDK_READS_SESSION_STATE", "1")
             // Earlier versions know only this way to ask for the same events.
             .env("CLAUDE_CODE_EMIT_SESSION_STATE_EVENTS", "1")
             .piped_stdin_until(IDLE_LINE)
             .flag("add-dir", Some(scratch.display()))
-            .flag("resume", request.session);
-        let command = command
+            .flag("resume", request.session)
             .flag("model", limits.model.as_ref())
             .flag("max-turns", limits.max_turns)
             .flag("max-budget-usd", limits.max_cost);
-        let mut invocation = Invocation::from(permit(command, request));
-        if let Some(definition) = definition {
-            let (file, denied) =
-                (scratch.join("system-prompt.txt"), Some(definition.denied.join(",")).filter(|list| !list.is_empty()));
-            let command = invocation.command.flag("effort", definition.effort.as_ref()).flag("disallowedTools", denied);
-            invocation.command =
-                command.flag("system-prompt-file", (!definition.body.is_empty()).then(|| file.display()));
-            invocation.files.push((file, definition.body.clone().into()));
-            if let Some(hooks) = &definition.hooks {
-                let file = scratch.join("settings.json");
-                invocation.command = invocation.command.flag("settings", Some(file.display()));
-                invocation.files.push((file, json!({ "hooks": hooks }).to_string().into()));
-            }
+        let command = with_permissions(command, request);
+        let Some(definition) = definition else { return command.into() };
+
+        let prompt_file = scratch.join("system-prompt.txt");
+        let mut command = command
+            .flag("effort", definition.effort.as_ref())
+            .flag("disallowedTools", (!definition.denied.is_empty()).then(|| definition.denied.join(",")))
+            .flag("system-prompt-file", (!definition.body.is_empty()).then(|| prompt_file.display()));
+        let mut files = vec![(prompt_file, definition.body.clone().into())];
+        if let Some(hooks) = &definition.hooks {
+            let settings_file = scratch.join("settings.json");
+            command = command.flag("settings", Some(settings_file.display()));
+            files.push((settings_file, json!({ "hooks": hooks }).to_string().into()));
         }
-        invocation
+        Invocation { files, command }
     }
 
     fn parser(&self, request: Option<&Request<'_>>) -> Option<Box<dyn Parser>> {
-        let first = |request: &Request<'_>| {
-            let opening = request
-                .definition
-                .and_then(|definition| definition.initial_prompt.as_ref())
-                .filter(|_| request.session.is_none());
-            opening.map_or(request.message(), |opening| format!("{opening}\n\n{}", request.message()))
-        };
-        Some(Box::new(Events { first: request.map(first), ..Events::default() }))
+        Some(Box::new(Events { first_message: request.map(first_message), ..Events::default() }))
     }
 
     fn switch_in_settings(&self, project: &Path) -> Option<(PathBuf, &'static str)> {
@@ -113,15 +99,24 @@ impl Adapter for Claude {
     }
 }
 
-fn permit(command: Command, request: &Request<'_>) -> Command {
-    let (tools, mode) =
-        (request.limits.tools.as_ref(), request.definition.and_then(|definition| definition.mode.as_deref()));
+/// A definition's initial prompt goes before the first message of a new conversation.
+fn first_message(request: &Request<'_>) -> String {
+    match request.definition.and_then(|definition| definition.initial_prompt.as_ref()) {
+        Some(initial) if request.session.is_none() => format!("{initial}\n\n{}", request.message()),
+        _ => request.message(),
+    }
+}
+
+/// Adds the flags that say which tools it has, and which calls it may make without asking.
+fn with_permissions(command: Command, request: &Request<'_>) -> Command {
+    let tools = request.limits.tools.as_ref();
+    let mode = request.definition.and_then(|definition| definition.mode.as_deref());
     let names =
         tools.map(|tools| Vec::from_iter(BTreeSet::from_iter(tools.iter().map(|tool| tool_name(tool)))).join(","));
     // `--tools` leaves those of MCP servers in.
     let has_mcp = tools.is_none_or(|tools| tools.iter().any(|tool| tool.starts_with("mcp__")));
     let command = command.flag("tools", names).args((!has_mcp).then_some("--strict-mcp-config"));
-    let (mode, allowed) = match (mode, tools) {
+    let (mode, mut allowed): (_, Vec<String>) = match (mode, tools) {
         // Other modes approve calls of their own accord, which would void a tool's pattern.
         (Some(mode), Some(tools)) if mode != "plan" && tools.iter().any(|tool| tool_name(tool) != tool) => {
             let is_accepted = |tool: &str| mode == "acceptEdits" && ["Edit", "Write", "NotebookEdit"].contains(&tool);
@@ -135,15 +130,13 @@ fn permit(command: Command, request: &Request<'_>) -> Command {
         }
         (None, None) => ("acceptEdits", ["Bash", "WebFetch", "WebSearch"].map(Into::into).into()),
     };
-    let helpers = request.helpers.iter().map(|program| format!("Bash({program}:*)"));
-    command
-        .flag("permission-mode", Some(mode))
-        .flag("allowedTools", Some(Vec::from_iter(allowed.into_iter().chain(helpers)).join(",")))
+    allowed.extend(request.helpers.iter().map(|program| format!("Bash({program}:*)")));
+    command.flag("permission-mode", Some(mode)).flag("allowedTools", Some(allowed.join(",")))
 }
 
 #[derive(Default)]
 struct Events {
-    first: Option<String>,
+    first_message: Option<String>,
     is_input_open: bool,
     /// Whether it has said that it is at work, and not yet that it is idle.
     is_busy: bool,
@@ -158,7 +151,7 @@ struct Events {
 
 impl Parser for Events {
     fn begin(&mut self, out: &mut Out) {
-        if let Some(first) = self.first.take() {
+        if let Some(first) = self.first_message.take() {
             self.is_input_open = true;
             self.steer(&first, out);
         }
@@ -179,9 +172,8 @@ impl Parser for Events {
     fn interrupt(&mut self, out: &mut Out) -> bool {
         let is_open = self.is_input_open;
         if is_open {
-            out.send(
-                &json!({ "type": "control_request", "request_id": "stop", "request": { "subtype": "interrupt" } }),
-            );
+            let request = json!({ "subtype": "interrupt" });
+            out.send(&json!({ "type": "control_request", "request_id": "stop", "request": request }));
         }
         self.end_input(out);
         is_open
@@ -195,22 +187,22 @@ impl Parser for Events {
             }
             (Some("system"), Some("session_state_changed")) => {
                 self.is_busy = event["state"] != "idle";
-                if let Some(verdict) = self.held.take_if(|_| !self.is_busy) {
+                if !self.is_busy
+                    && let Some(verdict) = self.held.take()
+                {
                     self.end(verdict, out);
                 }
             }
             (Some("system"), Some("api_retry")) => self.retry(event, out),
             (Some("rate_limit_event"), _) => {
                 let info = &event["rate_limit_info"];
-                self.limited_until = info["resetsAt"].as_u64().filter(|_| info["status"] == "rejected");
+                self.limited_until = if info["status"] == "rejected" { info["resetsAt"].as_u64() } else { None };
             }
             (Some("user"), _) if event["isReplay"] == true => self.unread = self.unread.saturating_sub(1),
             (Some(role @ ("assistant" | "user")), _) => {
                 for block in event["message"]["content"].as_array().into_iter().flatten() {
                     match block["type"].as_str() {
-                        Some("text") if role == "assistant" => {
-                            out.emit(AgentEvent::Text { text: text(&block["text"]) })
-                        }
+                        Some("text") if role == "assistant" => out.message(text(&block["text"])),
                         Some("tool_use") => out.tool_call(text(&block["name"]), &block["input"]),
                         Some("tool_result") => out.tool_result(&block["content"], block["is_error"] == true),
                         _ => {}
@@ -226,7 +218,9 @@ impl Parser for Events {
 impl Events {
     /// It still works through the messages that it has been sent.
     fn end_input(&mut self, out: &mut Out) {
-        out.input.extend(std::mem::take(&mut self.is_input_open).then_some(Input::End));
+        if std::mem::take(&mut self.is_input_open) {
+            out.input.push(Input::End);
+        }
     }
 
     fn end(&mut self, verdict: Verdict, out: &mut Out) {
@@ -235,14 +229,15 @@ impl Events {
     }
     fn retry(&mut self, event: &Value, out: &mut Out) {
         let reason = format!("API Error: {} {}", text(&event["error_status"]), text(&event["error"]));
-        let (is_stuck, delay) = (event["attempt"].as_u64() >= Some(MAX_RETRIES), event["retry_delay_ms"].as_u64());
+        let is_stuck = event["attempt"].as_u64() >= Some(MAX_RETRIES);
+        let delay = event["retry_delay_ms"].as_u64();
         let failure = match event["error_status"].as_u64() {
             Some(401) if is_stuck => Failure::Auth,
             Some(429) if is_stuck || delay > Some(BRIEF_MS) => Failure::RateLimited {
                 seconds: delay.filter(|&ms| ms > BRIEF_MS).map(|ms| ms.div_ceil(1000)),
                 until: self.limited_until,
             },
-            _ => return out.aside(format!("{}; trying again", reason.trim())),
+            _ => return out.note(format!("{}; trying again", reason.trim())),
         };
         self.interrupt(out);
         out.result(Verdict { failure: Some(failure), ..Verdict::failed(reason) });
@@ -250,20 +245,19 @@ impl Events {
 
     /// A refused key gives `subtype: success` with `is_error: true`, so both count.
     fn finish(&mut self, event: &Value, out: &mut Out) {
-        let denied = BTreeSet::from_iter(
-            event["permission_denials"].as_array().into_iter().flatten().map(|denial| text(&denial["tool_name"])),
-        );
+        let denials = event["permission_denials"].as_array().into_iter().flatten();
+        let denied: BTreeSet<_> = denials.map(|denial| text(&denial["tool_name"])).collect();
         if !denied.is_empty() {
-            out.emit(AgentEvent::Notice {
-                text: format!("claude was denied the use of {}", Vec::from_iter(denied).join(", ")),
-            });
+            let text = format!("claude was denied the use of {}", Vec::from_iter(denied).join(", "));
+            out.emit(AgentEvent::Notice { text });
         }
         out.usage(&event["usage"]["input_tokens"], &event["usage"]["output_tokens"]);
         let failed = event["is_error"] == true || event["subtype"].as_str().is_some_and(|subtype| subtype != "success");
         let reasons = ["result", "errors", "terminal_reason", "subtype"].map(|field| text(&event[field]));
-        let mut verdict = match failed {
-            true => Verdict::failed(reasons.into_iter().find(|reason| !reason.is_empty()).unwrap_or("unknown".into())),
-            false => Verdict::success(event["result"].as_str().map(Into::into)),
+        let mut verdict = if failed {
+            Verdict::failed(reasons.into_iter().find(|reason| !reason.is_empty()).unwrap_or("unknown".into()))
+        } else {
+            Verdict::success(event["result"].as_str().map(Into::into))
         };
         verdict.failure = match event["api_error_status"].as_u64() {
             _ if event["subtype"] == "error_max_budget_usd" => Some(Failure::OverBudget),

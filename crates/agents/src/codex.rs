@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use crate::adapter::{Adapter, Facts, Flags};
 use crate::install::Package;
 use crate::parser::{Out, Parser, text};
-use crate::{AgentEvent, Invocation, Place, Request, Verdict};
+use crate::{Invocation, Place, Request, Verdict};
 
 /// Codex refuses a prompt of more than 2^20 characters.
 const MAX_PROMPT: usize = 1_000_000;
@@ -67,35 +67,29 @@ impl Parser for Events {
         let item = &event["item"];
         match (event["type"].as_str().unwrap_or_default(), item["type"].as_str().unwrap_or_default()) {
             ("thread.started", _) => out.session(&event["thread_id"]),
-            ("item.completed", "agent_message") => out.emit(AgentEvent::Text { text: text(&item["text"]) }),
+            ("item.completed", "agent_message") => out.message(text(&item["text"])),
             // Both also come in runs that succeed.
-            ("item.completed", "error") => out.aside(text(&item["message"])),
-            ("error", _) => out.aside(text(&event["message"])),
+            ("item.completed", "error") => out.note(text(&item["message"])),
+            ("error", _) => out.note(text(&event["message"])),
             (
                 stage @ ("item.started" | "item.completed"),
                 tool @ ("command_execution" | "file_change" | "mcp_tool_call" | "web_search" | "collab_tool_call"),
             ) => {
-                let known =
-                    self.started.iter().position(|id| *id == item["id"]).and_then(|index| self.started.remove(index));
-                if known.is_none() {
-                    let fields = ["command", "changes", "tool", "arguments", "query"].into_iter();
-                    out.tool_call(
-                        tool,
-                        &Value::Object(fields.filter_map(|key| Some((key.into(), item.get(key)?.clone()))).collect()),
-                    );
+                if let Some(index) = self.started.iter().position(|id| *id == item["id"]) {
+                    self.started.remove(index);
+                } else {
+                    let keys = ["command", "changes", "tool", "arguments", "query"];
+                    let input = keys.into_iter().filter_map(|key| Some((key, item.get(key)?.clone())));
+                    out.tool_call(tool, &input.collect());
                 }
                 if stage == "item.started" {
                     self.started.truncate(100);
-                    return self.started.push_front(json!(item["id"].as_str().filter(|id| id.len() < 100)));
+                    self.started.push_front(json!(item["id"].as_str().filter(|id| id.len() < 100)));
+                } else {
+                    let outputs = ["aggregated_output", "result", "error", "status"].map(|key| &item[key]);
+                    let output = outputs.into_iter().find(|value| !value.is_null()).unwrap_or(&Value::Null);
+                    out.tool_result(output, item["status"] == "failed" || item["status"] == "declined");
                 }
-                let output = ["aggregated_output", "result", "error", "status"]
-                    .into_iter()
-                    .map(|key| &item[key])
-                    .find(|value| !value.is_null());
-                out.tool_result(
-                    output.unwrap_or(&Value::Null),
-                    item["status"] == "failed" || item["status"] == "declined",
-                );
             }
             ("turn.completed", _) => {
                 out.usage(&event["usage"]["input_tokens"], &event["usage"]["output_tokens"]);

@@ -10,7 +10,7 @@ use yaml_rust2::scanner::{Scanner, TokenType};
 use yaml_rust2::{Yaml, YamlLoader};
 
 use crate::Limits;
-use crate::adapter::refuse;
+use crate::adapter::unsupported;
 
 const MODES: [&str; 7] = ["default", "manual", "acceptEdits", "auto", "dontAsk", "plan", "bypassPermissions"];
 const MAIN_TOOLS: [&str; 11] =
@@ -52,10 +52,10 @@ pub(crate) fn check_tool(tool: &str) -> Result<()> {
         )));
     }
     // These run with no permission, so no rule about their arguments is consulted.
-    match name != tool && ["Agent", "Task"].contains(&name) {
-        true => refuse(format!("`{tool}` cannot be enforced: write `{name}`, or leave it out")),
-        false => Ok(()),
+    if name != tool && ["Agent", "Task"].contains(&name) {
+        return Err(unsupported(format!("`{tool}` cannot be enforced: write `{name}`, or leave it out")));
     }
+    Ok(())
 }
 
 fn to_json(yaml: Yaml) -> Option<Value> {
@@ -121,6 +121,15 @@ impl Field<'_> {
         }
     }
 
+    fn count(&self) -> Result<u32> {
+        let value = self.value()?;
+        let number = value.as_i64().or_else(|| value.as_str()?.parse().ok());
+        match number.map(u32::try_from) {
+            Some(Ok(count @ 1..)) => Ok(count),
+            _ => Err(self.fault("must be a whole number from 1 up")),
+        }
+    }
+
     /// Claude Code passes over settings that are malformed, and a hook may be what restricts the agent.
     fn hooks(&self) -> Result<Value> {
         let is_list_of = |value: &Value, is_item: &dyn Fn(&Value) -> bool| {
@@ -151,6 +160,7 @@ impl Field<'_> {
 
     /// A YAML list, or names with commas between them.
     fn tools(&self) -> Result<Vec<String>> {
+        // Commas and spaces inside a tool's pattern, as in `Bash(git log:*)`, separate nothing.
         let mut depth = 0u32;
         let mut is_gap = |char: char| {
             depth = if char == ')' { depth.saturating_sub(1) } else { depth + u32::from(char == '(') };
@@ -174,17 +184,20 @@ impl Definition {
     pub(crate) fn parse(text: &str) -> Option<(String, Result<Self>)> {
         let mut lines = text.lines().enumerate().skip_while(|(_, line)| line.trim().is_empty());
         lines.next().filter(|(_, line)| line.trim_end() == "---")?;
-        let (mut fields, mut is_closed) = (Vec::<Field>::new(), false);
+        let mut fields: Vec<Field> = Vec::new();
+        let mut is_closed = false;
         for (index, line) in lines.by_ref() {
-            is_closed = line.trim_end() == "---";
-            match line.split_once(':').filter(|_| !line.starts_with([' ', '\t', '-', '#'])) {
-                _ if is_closed => break,
-                Some((key, _)) => fields.push(Field {
-                    key: key.trim().trim_matches(['"', '\'']),
-                    line: index + 1,
-                    text: format!("{line}\n"),
-                }),
-                None => fields.last_mut().into_iter().for_each(|field| field.text += &format!("{line}\n")),
+            if line.trim_end() == "---" {
+                is_closed = true;
+                break;
+            }
+            let text = format!("{line}\n");
+            if let Some((key, _)) = line.split_once(':')
+                && !line.starts_with([' ', '\t', '-', '#'])
+            {
+                fields.push(Field { key: key.trim().trim_matches(['"', '\'']), line: index + 1, text });
+            } else if let Some(field) = fields.last_mut() {
+                field.text += &text;
             }
         }
         let name = fields.iter().rfind(|field| field.key == "name")?.string().ok()?.trim().to_owned();
@@ -211,19 +224,11 @@ impl Definition {
             "model" => self.limits.model = Some(field.string()?).filter(|model| !model.eq_ignore_ascii_case("inherit")),
             "effort" => self.effort = Some(field.string()?),
             "initialPrompt" => self.initial_prompt = Some(field.string()?),
-            "maxTurns" => {
-                let value = field.value()?;
-                let turns =
-                    value.as_i64().or_else(|| value.as_str()?.parse().ok()).and_then(|turns| turns.try_into().ok());
-                self.limits.max_turns = Some(
-                    turns.filter(|&turns| turns > 0).ok_or_else(|| field.fault("must be a whole number from 1 up"))?,
-                );
-            }
+            "maxTurns" => self.limits.max_turns = Some(field.count()?),
             "permissionMode" => match field.string()?.as_str() {
                 "bypassPermissions" => {}
-                mode if MODES.contains(&mode) => {
-                    self.mode = Some(if mode == "default" { "manual" } else { mode }.into())
-                }
+                "default" => self.mode = Some("manual".into()),
+                mode if MODES.contains(&mode) => self.mode = Some(mode.into()),
                 mode => return Err(field.fault(&format!("is unknown; {}", suggest(mode, MODES)))),
             },
             "hooks" => self.hooks = Some(field.hooks()?),
@@ -263,13 +268,14 @@ impl Definition {
 
     /// A task may take tools away, but not add any.
     pub(crate) fn check_within(&self, limits: &Limits) -> Result<()> {
-        let Some((asked, own)) = limits.tools.as_ref().zip(self.limits.tools.as_ref()) else { return Ok(()) };
-        match asked.iter().find(|tool| !own.iter().any(|own| own == *tool || own == tool_name(tool))) {
-            Some(tool) => {
-                Err(Error::invalid(format!("its agent's definition does not allow `{tool}`: take it out of `tools`")))
+        let (Some(asked), Some(own)) = (&limits.tools, &self.limits.tools) else { return Ok(()) };
+        for tool in asked {
+            if !own.iter().any(|own| own == tool || own == tool_name(tool)) {
+                let message = format!("its agent's definition does not allow `{tool}`: take it out of `tools`");
+                return Err(Error::invalid(message));
             }
-            None => Ok(()),
         }
+        Ok(())
     }
 
     pub(crate) fn narrow(&self, asked: &Limits) -> Limits {

@@ -128,7 +128,9 @@ impl AgentEvent {
             }
             Self::Usage { .. } => Vec::new(),
         };
-        texts.into_iter().for_each(|text| *text = redact(text));
+        for text in texts {
+            *text = redact(text);
+        }
     }
 }
 
@@ -138,11 +140,13 @@ impl fmt::Display for AgentEvent {
             Self::Session { id } => write!(f, "session {id}"),
             Self::Text { text } | Self::Notice { text } => f.write_str(text),
             Self::ToolCall { name, input } => {
-                let subject = ["command", "file_path", "pattern", "url", "description"]
-                    .iter()
-                    .find_map(|key| input[key].as_str());
-                let subject = subject.map(Into::into).or_else(|| (!input.is_null()).then(|| input.to_string()));
-                write!(f, "> {}", one_line(format!("{name} {}", subject.unwrap_or_default()), 200))
+                let keys = ["command", "file_path", "pattern", "url", "description"];
+                let subject = match keys.iter().find_map(|key| input[key].as_str()) {
+                    Some(subject) => subject.to_owned(),
+                    None if input.is_null() => String::new(),
+                    None => input.to_string(),
+                };
+                write!(f, "> {}", one_line(format!("{name} {subject}"), 200))
             }
             Self::ToolResult { output, is_error } => {
                 write!(f, "  {}{}", if *is_error { "error: " } else { "" }, one_line(output, 200))

@@ -24,17 +24,15 @@ impl Adapter for Grok {
     }
 
     fn invocation(&self, request: &Request<'_>) -> Invocation {
-        let (file, limits) = (request.message_file(), &request.limits);
-        let command = Command::new("grok").arg("--prompt-file").arg(&file.0).args([
-            "--output-format",
-            "streaming-json",
-            "--always-approve",
-        ]);
-        let command = command
-            .flag("model", limits.model.as_ref())
-            .flag("max-turns", limits.max_turns)
+        let (path, message) = request.message_file();
+        let command = Command::new("grok")
+            .arg("--prompt-file")
+            .arg(&path)
+            .args(["--output-format", "streaming-json", "--always-approve"])
+            .flag("model", request.limits.model.as_ref())
+            .flag("max-turns", request.limits.max_turns)
             .flag("resume", request.session);
-        Invocation { files: vec![file], command }
+        Invocation { files: vec![(path, message)], command }
     }
 
     fn parser(&self, _: Option<&Request<'_>>) -> Option<Box<dyn Parser>> {

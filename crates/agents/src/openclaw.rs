@@ -6,7 +6,7 @@ use serde_json::Value;
 use crate::adapter::{ANY_SERVICE, Adapter, Facts, Flags};
 use crate::install::Package;
 use crate::parser::{Out, Parser, text};
-use crate::{AgentEvent, Invocation, Request, Verdict};
+use crate::{Invocation, Request, Verdict};
 
 /// OpenClaw refuses a longer prompt.
 const MAX_PROMPT: usize = 4 * 1024 * 1024;
@@ -33,17 +33,10 @@ impl Adapter for OpenClaw {
 
     fn invocation(&self, request: &Request<'_>) -> Invocation {
         // Its own timeout would be ten minutes.
-        let command = Command::new("openclaw").args([
-            "agent",
-            "exec",
-            "--message-file",
-            "-",
-            "--json",
-            "--timeout",
-            "0",
-            "--cwd",
-        ]);
-        let command = command.arg(request.root).flag("model", request.limits.model.as_ref());
+        let command = Command::new("openclaw")
+            .args(["agent", "exec", "--message-file", "-", "--json", "--timeout", "0", "--cwd"])
+            .arg(request.root)
+            .flag("model", request.limits.model.as_ref());
         request.with_message_on_stdin(command, MAX_PROMPT)
     }
 
@@ -60,14 +53,17 @@ impl Parser for OpenClaw {
     fn parse(&mut self, event: &Value, out: &mut Out) {
         let Some(is_ok) = event["ok"].as_bool() else { return };
         out.session(&event["sessionId"]);
-        event["final"].as_str().into_iter().for_each(|text| out.emit(AgentEvent::Text { text: text.into() }));
+        if let Some(message) = event["final"].as_str() {
+            out.message(message.into());
+        }
         out.usage(&event["usage"]["input"], &event["usage"]["output"]);
-        let verdict = match &event["error"] {
-            _ if is_ok && event["status"] != "error" && event["status"] != "timeout" => {
-                Verdict::success(out.last_message())
-            }
-            Value::Null => Verdict::failed(format!("it ended with the status {}", text(&event["status"]))),
-            error => Verdict::failed(text(error)),
+        let status = text(&event["status"]);
+        let verdict = if is_ok && status != "error" && status != "timeout" {
+            Verdict::success(out.last_message())
+        } else if event["error"].is_null() {
+            Verdict::failed(format!("it ended with the status {status}"))
+        } else {
+            Verdict::failed(text(&event["error"]))
         };
         out.result(Verdict { cost: event["costUsd"].as_f64(), ..verdict });
     }

@@ -6,7 +6,7 @@ use serde_json::Value;
 use crate::{AgentEvent, Input, Verdict};
 
 /// How much of a message that comes in pieces is kept.
-const MAX_SAID: usize = 64 * 1024;
+const MAX_MESSAGE: usize = 64 * 1024;
 
 /// Reads one agent's JSON events.
 pub(crate) trait Parser: Send + Sync {
@@ -44,20 +44,24 @@ pub(crate) struct Out {
     /// The pieces of a message so far.
     pieces: String,
     /// The latest whole message.
-    said: Option<String>,
+    last_message: Option<String>,
 }
 
 impl Out {
     pub(crate) fn emit(&mut self, event: AgentEvent) {
         self.end_message();
-        if let AgentEvent::Text { text } = &event {
-            self.said = Some(text.clone());
-        }
         self.events.push(event);
     }
 
+    /// Adds a whole message from the agent.
+    pub(crate) fn message(&mut self, text: String) {
+        self.emit(AgentEvent::Text { text: text.clone() });
+        self.last_message = Some(text);
+    }
+
+    /// Adds a piece of a message, which ends at the next event.
     pub(crate) fn piece(&mut self, text: &str) {
-        if self.pieces.len() + text.len() > MAX_SAID {
+        if self.pieces.len() + text.len() > MAX_MESSAGE {
             self.end_message();
         }
         self.pieces.push_str(text);
@@ -66,23 +70,24 @@ impl Out {
     pub(crate) fn end_message(&mut self) {
         let text = std::mem::take(&mut self.pieces).trim().to_owned();
         if !text.is_empty() {
-            self.emit(AgentEvent::Text { text });
+            self.message(text);
         }
     }
 
     pub(crate) fn last_message(&mut self) -> Option<String> {
         self.end_message();
-        self.said.take()
+        self.last_message.take()
     }
 
-    /// Shows something that is not the agent's own word.
-    pub(crate) fn aside(&mut self, text: String) {
-        self.end_message();
-        self.events.push(AgentEvent::Text { text });
+    /// Shows text that is not a message from the agent, and so cannot be its final one.
+    pub(crate) fn note(&mut self, text: String) {
+        self.emit(AgentEvent::Text { text });
     }
 
     pub(crate) fn session(&mut self, id: &Value) {
-        id.as_str().into_iter().for_each(|id| self.emit(AgentEvent::Session { id: id.into() }));
+        if let Some(id) = id.as_str() {
+            self.emit(AgentEvent::Session { id: id.into() });
+        }
     }
 
     pub(crate) fn tool_call(&mut self, name: impl Into<String>, input: &Value) {
@@ -94,7 +99,7 @@ impl Out {
     }
 
     pub(crate) fn usage(&mut self, input: &Value, output: &Value) {
-        if let Some((input_tokens, output_tokens)) = input.as_u64().zip(output.as_u64()) {
+        if let (Some(input_tokens), Some(output_tokens)) = (input.as_u64(), output.as_u64()) {
             self.emit(AgentEvent::Usage { input_tokens, output_tokens });
         }
     }

@@ -23,12 +23,13 @@ impl Adapter for Plain<'_> {
     }
 
     fn invocation(&self, request: &Request<'_>) -> Invocation {
-        let (message, file, model) = (request.message(), request.message_file(), request.limits.model.as_deref());
-        // In this order, a placeholder inside a value stays text.
-        let fill_rest = |part: &str| {
-            Vec::from_iter(part.split(MODEL).map(|part| part.replace(PROMPT_FILE, &file.0.to_string_lossy())))
-                .join(model.unwrap_or_default())
-        };
+        let message = request.message();
+        let file = request.message_file();
+        let path = file.0.to_string_lossy();
+        let model = request.limits.model.as_deref().unwrap_or_default();
+        // Splitting first and joining last keeps a placeholder inside a value from being filled too.
+        let fill_rest =
+            |part: &str| Vec::from_iter(part.split(MODEL).map(|part| part.replace(PROMPT_FILE, &path))).join(model);
         let fill = |arg: &String| Vec::from_iter(arg.split(PROMPT).map(fill_rest)).join(&message);
         let command = Command::new(self.0.first().cloned().unwrap_or_default()).args(self.0.iter().skip(1).map(fill));
         match (self.mentions(PROMPT), self.mentions(PROMPT_FILE)) {

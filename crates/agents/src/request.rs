@@ -70,7 +70,8 @@ impl<'a> Request<'a> {
 
     /// Continues the conversation `session`. Where there is none to continue, `recap` goes before the prompt.
     pub fn resume(mut self, session: Option<&'a str>, recap: &'a str) -> Self {
-        (self.session, self.recap) = (session, recap);
+        self.session = session;
+        self.recap = recap;
         self
     }
 

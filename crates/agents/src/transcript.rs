@@ -1,5 +1,4 @@
 use std::collections::VecDeque;
-use std::fmt;
 
 use sandfan_core::text::shorten;
 use sandfan_core::{Bytes, ExitStatus};
@@ -7,7 +6,7 @@ use serde_json::Value;
 
 use crate::event::Redact;
 use crate::parser::{Out, Parser};
-use crate::{Agent, AgentEvent, Lines, Verdict};
+use crate::{AgentEvent, Lines, Verdict, adapter};
 
 /// The longest line that is read as an event.
 const MAX_EVENT: usize = 8 * 1024 * 1024;
@@ -28,9 +27,12 @@ pub enum Input {
 }
 
 /// Reads an agent's stdout, in bounded memory. Nothing that it is given makes it fail.
+#[derive(derive_more::Debug)]
+#[debug("Transcript({:?})", reader.session)]
 pub struct Transcript {
     lines: Lines,
     reader: Reader,
+    /// The end of a plain program's output, which is its final message.
     tail: VecDeque<u8>,
 }
 
@@ -40,7 +42,7 @@ struct Reader {
     out: Out,
     redact: Option<Box<Redact>>,
     /// The lines so far of an event that spans several.
-    open: Vec<u8>,
+    partial: Vec<u8>,
     session: Option<String>,
     verdict: Option<Verdict>,
     cost: Option<f64>,
@@ -48,14 +50,17 @@ struct Reader {
 }
 
 impl Transcript {
-    /// For the stored output of an agent of this [`kind`](Agent::kind). Any other output is plain text.
+    /// For the stored output of an agent of this [`kind`](crate::Agent::kind). Any other output is plain text.
     pub fn new(kind: &str) -> Self {
-        Self::with(Agent::with_adapter(kind, &[], |adapter| adapter.parser(None)))
+        Self::with(adapter::of(kind, &[]).parser(None))
     }
 
     pub(crate) fn with(mut parser: Option<Box<dyn Parser>>) -> Self {
-        let (lines, mut out) = (Lines::new(if parser.is_some() { MAX_EVENT } else { MAX_TEXT }), Out::default());
-        parser.iter_mut().for_each(|parser| parser.begin(&mut out));
+        let lines = Lines::new(if parser.is_some() { MAX_EVENT } else { MAX_TEXT });
+        let mut out = Out::default();
+        if let Some(parser) = &mut parser {
+            parser.begin(&mut out);
+        }
         Self { lines, reader: Reader { parser, out, ..Reader::default() }, tail: VecDeque::new() }
     }
 
@@ -73,7 +78,7 @@ impl Transcript {
     pub fn finish(&mut self, mut each: impl FnMut(AgentEvent)) {
         let Self { lines, reader, .. } = self;
         lines.finish(|line, whole| reader.read(line, whole, &mut each));
-        reader.give_up_on_open();
+        reader.show_partial();
         reader.out.end_message();
         reader.deliver(&mut each);
     }
@@ -135,7 +140,9 @@ impl Transcript {
                 Verdict::success(Some(tail).filter(|tail| !tail.is_empty()))
             }
         };
-        verdict.error = verdict.error.or_else(|| (!status.success()).then(|| status.to_string()));
+        if verdict.error.is_none() && !status.success() {
+            verdict.error = Some(status.to_string());
+        }
         Verdict { cost: self.reader.cost, ..verdict }
     }
 }
@@ -151,34 +158,60 @@ fn object(bytes: &[u8]) -> Option<Value> {
 
 impl Reader {
     fn read(&mut self, line: &[u8], whole: bool, each: &mut dyn FnMut(AgentEvent)) {
-        let spans_lines = self.parser.as_ref().is_some_and(|parser| parser.spans_lines());
-        if spans_lines && (line.starts_with(b"{") || self.open.len() + line.len() > MAX_EVENT) {
-            self.give_up_on_open();
+        if let Some(event) = self.complete_event(line, whole)
+            && let Some(parser) = &mut self.parser
+        {
+            parser.parse(&event, &mut self.out);
         }
-        let mut event = self.parser.as_ref().filter(|_| self.open.is_empty()).and_then(|_| object(line));
-        if event.is_none() && spans_lines && (line.starts_with(b"{") || !self.open.is_empty()) {
-            self.open.extend([line, b"\n"].concat());
-            event = line.starts_with(b"}").then(|| object(&self.open)).flatten().inspect(|_| self.open.clear());
-        } else if event.is_none() {
-            self.out.aside(as_text(line, whole));
-        }
-        self.parser.iter_mut().zip(&event).for_each(|(parser, event)| parser.parse(event, &mut self.out));
         self.deliver(each);
     }
 
-    fn give_up_on_open(&mut self) {
-        if !self.open.is_empty() {
-            self.out.aside(as_text(std::mem::take(&mut self.open).trim_ascii_end(), true));
+    /// Returns the JSON event that `line` is, or ends. A line that is no part of one is shown as text.
+    fn complete_event(&mut self, line: &[u8], whole: bool) -> Option<Value> {
+        let spans_lines = self.parser.as_ref().is_some_and(|parser| parser.spans_lines());
+        if line.starts_with(b"{") || self.partial.len() + line.len() > MAX_EVENT {
+            self.show_partial();
+        }
+        if self.parser.is_some()
+            && self.partial.is_empty()
+            && let Some(event) = object(line)
+        {
+            return Some(event);
+        }
+        if spans_lines && (line.starts_with(b"{") || !self.partial.is_empty()) {
+            self.partial.extend([line, b"\n"].concat());
+            if line.starts_with(b"}")
+                && let Some(event) = object(&self.partial)
+            {
+                self.partial.clear();
+                return Some(event);
+            }
+        } else {
+            self.out.note(as_text(line, whole));
+        }
+        None
+    }
+
+    /// Shows as text the lines that looked like the start of an event.
+    fn show_partial(&mut self) {
+        if !self.partial.is_empty() {
+            self.out.note(as_text(std::mem::take(&mut self.partial).trim_ascii_end(), true));
         }
     }
 
     fn deliver(&mut self, each: &mut dyn FnMut(AgentEvent)) {
         for mut event in self.out.events.drain(..) {
-            self.redact.iter().for_each(|redact| event.redact(redact));
+            if let Some(redact) = &self.redact {
+                event.redact(redact);
+            }
             match &event {
-                AgentEvent::Session { id } => (self.session, self.verdict) = (Some(shorten(id, 200).into()), None),
+                AgentEvent::Session { id } => {
+                    self.session = Some(shorten(id, 200).into());
+                    self.verdict = None;
+                }
                 AgentEvent::ToolCall { .. } => {
-                    (self.tool_calls, self.verdict) = (self.tool_calls.saturating_add(1), None)
+                    self.tool_calls = self.tool_calls.saturating_add(1);
+                    self.verdict = None;
                 }
                 // Some agents follow a good result with a spurious error.
                 AgentEvent::Result(verdict) => {
@@ -197,15 +230,10 @@ impl Reader {
     }
 }
 
-impl fmt::Debug for Transcript {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Transcript").field("session", &self.reader.session).finish_non_exhaustive()
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::Agent;
 
     #[test]
     fn an_absurd_cost_is_unknown() {

@@ -32,26 +32,16 @@ pub struct Command {
 }
 
 /// What a command reads. It never inherits the caller's stdin.
-#[derive(Clone, Default)]
+#[derive(Clone, derive_more::Debug, Default)]
 #[non_exhaustive]
 pub enum Stdin {
     /// End of input at once.
     #[default]
     Empty,
     /// These bytes, then end of input.
-    Bytes(Bytes),
+    Bytes(#[debug("{} bytes", _0.len())] Bytes),
     /// Open until the caller closes it. [`exec`](crate::Workspace::exec) closes it at once.
     Piped,
-}
-
-impl std::fmt::Debug for Stdin {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Self::Empty => f.write_str("Empty"),
-            Self::Bytes(bytes) => write!(f, "Bytes({} bytes)", bytes.len()),
-            Self::Piped => f.write_str("Piped"),
-        }
-    }
 }
 
 /// What a command does to one environment variable. `Debug` never shows a value.

@@ -4,8 +4,11 @@ use crate::{Error, Result};
 
 fn xdg_dir(variable: &str, default: &str) -> Result<PathBuf> {
     let named = std::env::var_os(variable).map(PathBuf::from).filter(|folder| folder.is_absolute());
-    let folder = named.or_else(|| Some(std::env::home_dir()?.join(default)).filter(|folder| folder.is_absolute()));
-    Ok(folder.ok_or_else(|| Error::other(format!("there is no home folder: set HOME or {variable}")))?.join("sandfan"))
+    let in_home = std::env::home_dir().map(|home| home.join(default)).filter(|folder| folder.is_absolute());
+    match named.or(in_home) {
+        Some(folder) => Ok(folder.join("sandfan")),
+        None => Err(Error::other(format!("there is no home folder: set HOME or {variable}"))),
+    }
 }
 
 /// The user's `sandfan` folder for state that belongs to no repository: under `XDG_STATE_HOME`, or
@@ -21,5 +24,8 @@ pub fn user_config_dir() -> Result<PathBuf> {
 
 /// Replaces a leading `~` by the user's home folder, as a shell would.
 pub fn expand_home(path: &Path) -> PathBuf {
-    path.strip_prefix("~").ok().and_then(|rest| Some(std::env::home_dir()?.join(rest))).unwrap_or_else(|| path.into())
+    match (path.strip_prefix("~"), std::env::home_dir()) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => path.into(),
+    }
 }

@@ -56,7 +56,8 @@ pub struct Recorder(Arc<Kept>);
 impl Recorder {
     /// Starts to record.
     pub fn start() -> Self {
-        let (kept, mut recorders) = (Arc::default(), lock(&RECORDERS));
+        let kept = Arc::default();
+        let mut recorders = lock(&RECORDERS);
         recorders.retain(|recorder| recorder.strong_count() > 0);
         recorders.push(Arc::downgrade(&kept));
         Self(kept)

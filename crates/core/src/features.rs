@@ -1,8 +1,5 @@
 //! What only some providers offer. Each trait goes with a [`Capability`](crate::Capability).
 
-use std::fmt;
-use std::str::FromStr;
-
 use async_trait::async_trait;
 
 use crate::id::{checked_string, is_slug};
@@ -26,10 +23,11 @@ pub trait Pty: Send + Sync {
 }
 
 /// Where a server in a workspace can be reached.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, derive_more::Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Endpoint {
-    /// An `http` or `https` URL.
+    /// An `http` or `https` URL. `Debug` leaves it out, since it can be all that it takes to reach the server.
+    #[debug(skip)]
     pub url: String,
     /// Whether the URL is a tunnel through this process, open until the workspace's handle and all
     /// its clones are dropped.
@@ -45,17 +43,11 @@ impl Endpoint {
     /// Makes an endpoint of a URL that a vendor gave, or refuses one that is not plain `http` or `https`.
     pub fn checked(url: String) -> Result<Self> {
         let is_plain = url.bytes().all(|byte| byte.is_ascii_graphic() && !b"\"\\".contains(&byte));
-        match is_plain && (url.starts_with("https://") || url.starts_with("http://")) {
-            true => Ok(Self::new(url, false)),
-            false => Err(Error::new(ErrorKind::Corrupt, "the vendor gave a malformed URL")),
+        let is_http = url.starts_with("https://") || url.starts_with("http://");
+        if !is_plain || !is_http {
+            return Err(Error::new(ErrorKind::Corrupt, "the vendor gave a malformed URL"));
         }
-    }
-}
-
-// A URL can be all that it takes to reach the server.
-impl std::fmt::Debug for Endpoint {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Endpoint").field("tunnelled", &self.tunnelled).finish_non_exhaustive()
+        Ok(Self::new(url, false))
     }
 }
 

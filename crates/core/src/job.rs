@@ -1,6 +1,4 @@
 use std::ffi::OsStr;
-use std::fmt;
-use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,7 +8,6 @@ use futures::stream::BoxStream;
 use serde::{Deserialize, Serialize};
 
 use crate::id::{checked_string, is_slug};
-use crate::process::opaque_debug;
 use crate::{Chunk, Command, Error, ExitStatus, Result};
 
 /// The caller's name for a job, unique in its workspace: `a-z`, `0-9` and `-`, 48 at most.
@@ -112,8 +109,8 @@ pub trait JobControl: Send + Sync + 'static {
 /// A command that runs detached in its workspace, with its output and status kept there.
 ///
 /// Dropping a `Job` ends nothing. Its methods ride out dropped connections.
-#[derive(Clone)]
-pub struct Job(Arc<dyn JobControl>);
+#[derive(Clone, derive_more::Debug)]
+pub struct Job(#[debug(skip)] Arc<dyn JobControl>);
 
 impl Job {
     /// Each stream is kept up to this many bytes, or more.
@@ -161,5 +158,3 @@ impl Job {
         self.0.stop(grace).await
     }
 }
-
-opaque_debug!(Job);

@@ -19,8 +19,10 @@ const MEMORY_BYTES: usize = 1024 * 1024;
 /// Bytes of known length that can be read any number of times, and may be too many for memory.
 ///
 /// Clones share the content. A temporary file behind it has no name, and goes with the last clone.
-#[derive(Clone, Default)]
+#[derive(Clone, derive_more::Debug, Default)]
+#[debug("Payload({} bytes)", self.len())]
 pub struct Payload {
+    /// The content is this range of a file, and then `tail`.
     head: Option<(Arc<File>, Range<u64>)>,
     tail: Bytes,
 }
@@ -99,13 +101,9 @@ impl<T: Into<Bytes>> From<T> for Payload {
     }
 }
 
-impl std::fmt::Debug for Payload {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Payload({} bytes)", self.len())
-    }
-}
-
 /// Builds a [`Payload`] from pieces in bounded memory, up to a limit.
+#[derive(derive_more::Debug)]
+#[debug("PayloadWriter(up to {limit} bytes)")]
 pub struct PayloadWriter {
     head: Option<(Arc<File>, u64)>,
     tail: Vec<u8>,
@@ -128,7 +126,8 @@ impl PayloadWriter {
         }
         self.tail.extend_from_slice(bytes);
         if self.tail.len() > MEMORY_BYTES {
-            let (head, tail) = (self.head.take(), std::mem::take(&mut self.tail));
+            let head = self.head.take();
+            let tail = std::mem::take(&mut self.tail);
             let spill = spawn_blocking(move || {
                 let file = match head {
                     Some((file, _)) => file,
@@ -145,12 +144,6 @@ impl PayloadWriter {
     /// Returns what was written.
     pub fn finish(self) -> Payload {
         Payload { head: self.head.map(|(file, length)| (file, 0..length)), tail: self.tail.into() }
-    }
-}
-
-impl std::fmt::Debug for PayloadWriter {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("PayloadWriter").field("limit", &self.limit).finish_non_exhaustive()
     }
 }
 

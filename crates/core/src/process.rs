@@ -1,7 +1,7 @@
+use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
-use std::{fmt, io};
 
 use async_trait::async_trait;
 use futures::stream::BoxStream;
@@ -106,6 +106,8 @@ impl Stream for Process {
 }
 
 /// A command's stdin. Shutting it down or dropping it sends end of input.
+#[derive(derive_more::Debug)]
+#[debug("ProcessInput")]
 pub struct ProcessInput {
     writer: Pin<Box<dyn AsyncWrite + Send>>,
     _handle: ProcessHandle,
@@ -128,6 +130,8 @@ impl AsyncWrite for ProcessInput {
 /// A command's output. If the connection breaks, the last item is an error.
 ///
 /// Dropping it discards the rest, and the command carries on.
+#[derive(derive_more::Debug)]
+#[debug("ProcessOutput")]
 pub struct ProcessOutput {
     chunks: BoxStream<'static, Result<Chunk>>,
     handle: ProcessHandle,
@@ -136,23 +140,21 @@ pub struct ProcessOutput {
 impl ProcessOutput {
     /// Reads to the command's end, keeping up to `limit` bytes of each stream.
     pub async fn collect_up_to(mut self, limit: usize) -> Result<Output> {
-        let (mut stdout, mut stderr) = ((Vec::new(), 0), (Vec::new(), 0));
+        let mut stdout = Vec::new();
+        let mut stdout_dropped = 0;
+        let mut stderr = Vec::new();
+        let mut stderr_dropped = 0;
         while let Some(chunk) = self.next().await {
-            let ((kept, dropped), bytes) = match chunk? {
-                Chunk::Stdout(bytes) => (&mut stdout, bytes),
-                Chunk::Stderr(bytes) => (&mut stderr, bytes),
+            let (kept, dropped, bytes) = match chunk? {
+                Chunk::Stdout(bytes) => (&mut stdout, &mut stdout_dropped, bytes),
+                Chunk::Stderr(bytes) => (&mut stderr, &mut stderr_dropped, bytes),
             };
             let room = bytes.len().min(limit - kept.len());
             kept.extend_from_slice(&bytes[..room]);
             *dropped += (bytes.len() - room) as u64;
         }
-        Ok(Output {
-            status: self.handle.wait().await?,
-            stdout: stdout.0.into(),
-            stderr: stderr.0.into(),
-            stdout_dropped: stdout.1,
-            stderr_dropped: stderr.1,
-        })
+        let status = self.handle.wait().await?;
+        Ok(Output { status, stdout: stdout.into(), stderr: stderr.into(), stdout_dropped, stderr_dropped })
     }
 }
 
@@ -165,8 +167,8 @@ impl Stream for ProcessOutput {
 }
 
 /// Signals a command and waits for it. Clones share the command.
-#[derive(Clone)]
-pub struct ProcessHandle(Arc<dyn ProcessControl>);
+#[derive(Clone, derive_more::Debug)]
+pub struct ProcessHandle(#[debug(skip)] Arc<dyn ProcessControl>);
 
 impl ProcessHandle {
     /// Signals every process that is in the command's session, descends from it or carries its
@@ -193,16 +195,3 @@ impl ProcessHandle {
         self.0.resize(size).await
     }
 }
-
-macro_rules! opaque_debug {
-    ($($name:ident),*) => {$(
-        impl fmt::Debug for $name {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.debug_struct(stringify!($name)).finish_non_exhaustive()
-            }
-        }
-    )*};
-}
-pub(crate) use opaque_debug;
-
-opaque_debug!(ProcessInput, ProcessOutput, ProcessHandle);

@@ -124,8 +124,8 @@ impl fmt::Display for WorkspaceStatus {
 }
 
 /// A provider of any backend. Clones share the provider.
-#[derive(Clone)]
-pub struct AnyProvider(Arc<dyn Provider>);
+#[derive(Clone, derive_more::Debug)]
+pub struct AnyProvider(#[debug("{:?}", _0.kind())] Arc<dyn Provider>);
 
 impl AnyProvider {
     /// Hides the type of `provider`.
@@ -137,36 +137,21 @@ impl AnyProvider {
 #[async_trait]
 #[deny(clippy::missing_trait_methods)]
 impl Provider for AnyProvider {
-    fn kind(&self) -> &'static str {
-        self.0.kind()
-    }
-
-    fn capabilities(&self) -> Capabilities {
-        self.0.capabilities()
-    }
-
-    fn validate(&self, spec: &Spec) -> Result<()> {
-        self.0.validate(spec)
-    }
-
-    fn has_secrets(&self) -> bool {
-        self.0.has_secrets()
-    }
-
-    fn is_local(&self) -> bool {
-        self.0.is_local()
-    }
-
-    fn include_patterns(&self) -> &[String] {
-        self.0.include_patterns()
+    delegate::delegate! {
+        to self.0 {
+            fn kind(&self) -> &'static str;
+            fn capabilities(&self) -> Capabilities;
+            fn validate(&self, spec: &Spec) -> Result<()>;
+            fn has_secrets(&self) -> bool;
+            fn is_local(&self) -> bool;
+            fn include_patterns(&self) -> &[String];
+            fn expiry(&self, spec: &Spec) -> Option<Duration>;
+            fn snapshots(&self) -> Option<&dyn Snapshots>;
+        }
     }
 
     async fn account(&self) -> Result<Option<String>> {
         self.0.account().await.map_err(|error| error.during(self.kind(), "check"))
-    }
-
-    fn expiry(&self, spec: &Spec) -> Option<Duration> {
-        self.0.expiry(spec)
     }
 
     async fn check(&self) -> Result<()> {
@@ -191,15 +176,5 @@ impl Provider for AnyProvider {
 
     async fn remove(&self, id: &WorkspaceId) -> Result<()> {
         self.0.remove(id).await.map_err(|error| error.during(self.kind(), "remove"))
-    }
-
-    fn snapshots(&self) -> Option<&dyn Snapshots> {
-        self.0.snapshots()
-    }
-}
-
-impl fmt::Debug for AnyProvider {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("AnyProvider").field(&self.kind()).finish()
     }
 }

@@ -1,11 +1,9 @@
-use std::fmt;
-
 use secrecy::{ExposeSecret, SecretString};
 use serde::{Deserialize, Deserializer};
 
 /// A credential. It has no `Display` or `Serialize`, `Debug` hides it, and it is wiped when dropped.
-#[derive(Clone)]
-pub struct Secret(SecretString);
+#[derive(Clone, derive_more::Debug)]
+pub struct Secret(#[debug(skip)] SecretString);
 
 impl Secret {
     /// The text, for the one place that sends it.
@@ -24,11 +22,5 @@ impl<'de> Deserialize<'de> for Secret {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         // The deserializer's own message would quote the value.
         String::deserialize(deserializer).map(Self::from).map_err(|_| serde::de::Error::custom("expected a string"))
-    }
-}
-
-impl fmt::Debug for Secret {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Secret(..)")
     }
 }

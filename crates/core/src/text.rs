@@ -66,7 +66,6 @@ pub fn one_line(bytes: impl AsRef<[u8]>, max_chars: usize) -> String {
 }
 
 /// A count with its noun, which takes an `s` unless the count is 1.
-#[doc(hidden)]
 pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

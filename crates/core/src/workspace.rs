@@ -1,4 +1,3 @@
-use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -130,8 +129,8 @@ pub trait Workspace: Send + Sync + 'static {
 }
 
 /// A workspace of any backend. Clones share the workspace.
-#[derive(Clone)]
-pub struct AnyWorkspace(Arc<dyn Workspace>);
+#[derive(Clone, derive_more::Debug)]
+pub struct AnyWorkspace(#[debug("{:?}", _0.id())] Arc<dyn Workspace>);
 
 impl AnyWorkspace {
     /// Hides the type of `workspace`.
@@ -183,45 +182,20 @@ impl Workspace for AnyWorkspace {
         self.0.destroy().await
     }
 
-    fn id(&self) -> &WorkspaceId {
-        self.0.id()
-    }
-
-    fn files(&self) -> &dyn Files {
-        self.0.files()
-    }
-
-    fn jobs(&self) -> &dyn Jobs {
-        self.0.jobs()
-    }
-
     async fn keep_alive(&self, until: SystemTime) -> Result<()> {
         self.0.keep_alive(until).await
     }
 
-    fn pty(&self) -> Option<&dyn Pty> {
-        self.0.pty()
-    }
-
-    fn ports(&self) -> Option<&dyn Ports> {
-        self.0.ports()
-    }
-
-    fn snapshot(&self) -> Option<&dyn Snapshot> {
-        self.0.snapshot()
-    }
-
-    fn checkpoints(&self) -> Option<&dyn Checkpoints> {
-        self.0.checkpoints()
-    }
-
-    fn pause(&self) -> Option<&dyn Pause> {
-        self.0.pause()
-    }
-}
-
-impl fmt::Debug for AnyWorkspace {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("AnyWorkspace").field(self.id()).finish()
+    delegate::delegate! {
+        to self.0 {
+            fn id(&self) -> &WorkspaceId;
+            fn files(&self) -> &dyn Files;
+            fn jobs(&self) -> &dyn Jobs;
+            fn pty(&self) -> Option<&dyn Pty>;
+            fn ports(&self) -> Option<&dyn Ports>;
+            fn snapshot(&self) -> Option<&dyn Snapshot>;
+            fn checkpoints(&self) -> Option<&dyn Checkpoints>;
+            fn pause(&self) -> Option<&dyn Pause>;
+        }
     }
 }

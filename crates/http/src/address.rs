@@ -4,7 +4,8 @@ use sandfan_core::{Error, Result};
 use url::{Host, Url};
 
 /// The base URL of a service. It prints as its host and port alone.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, derive_more::Debug, PartialEq, Eq)]
+#[debug("Address({})", self)]
 pub struct Address(pub(crate) Url);
 
 impl Address {
@@ -60,14 +61,10 @@ impl Address {
 
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.host())?;
-        self.0.port().map_or(Ok(()), |port| write!(f, ":{port}"))
-    }
-}
-
-impl fmt::Debug for Address {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Address({self})")
+        match self.0.port() {
+            Some(port) => write!(f, "{}:{port}", self.host()),
+            None => f.write_str(self.host()),
+        }
     }
 }
 

@@ -14,6 +14,7 @@ const CONNECT_TIME: Duration = Duration::from_secs(15);
 const IDLE_TIME: Duration = Duration::from_secs(20);
 const MAX_IDLE: usize = 32;
 
+/// A client for each kind of address, indexed by whether it is loopback and then by whether it is secure.
 #[derive(Debug, Default)]
 pub(crate) struct Connections([[OnceCell<Client>; 2]; 2]);
 
@@ -50,7 +51,8 @@ fn build(is_loopback: bool, is_secure: bool) -> Result<Client> {
 }
 
 fn further_authorities() -> Result<Vec<Certificate>> {
-    let (mut seen, mut authorities) = (Vec::from_iter(std::env::var_os("SSL_CERT_FILE")), Vec::new());
+    let mut seen = Vec::from_iter(std::env::var_os("SSL_CERT_FILE"));
+    let mut authorities = Vec::new();
     for name in CA_VARIABLES {
         let Some(path) = std::env::var_os(name).filter(|path| !path.is_empty() && !seen.contains(path)) else {
             continue;

@@ -1,5 +1,6 @@
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
+
+use parking_lot::Mutex;
 
 use tokio::time::Instant;
 
@@ -27,34 +28,33 @@ impl Pacer {
         Self { fastest, line: Default::default(), state: Mutex::new(State { interval: fastest, next: None }) }
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    fn next_turn(&self) -> Option<Instant> {
+        self.state.lock().next
     }
 
     /// Waits for the caller's turn.
     pub async fn turn(&self) {
         let _first_in_line = self.line.lock().await;
-        loop {
-            let (next, now) = (self.state().next, Instant::now());
-            match next.filter(|&next| next > now) {
-                Some(next) => tokio::time::sleep_until(next).await,
-                None => break,
-            }
+        // A refusal can put the turn off while we sleep.
+        while let Some(next) = self.next_turn()
+            && next > Instant::now()
+        {
+            tokio::time::sleep_until(next).await;
         }
-        let mut state = self.state();
+        let mut state = self.state.lock();
         state.next = Some(Instant::now() + state.interval);
     }
 
     /// Holds everyone back for `pause`, and halves the rate.
     pub fn slow_down(&self, pause: Duration) {
-        let mut state = self.state();
+        let mut state = self.state.lock();
         state.interval = (state.interval * 2).min(pause).min(SLOWEST).max(state.interval);
         state.next = state.next.max(Some(Instant::now() + pause));
     }
 
     /// Says that a request has succeeded.
     pub fn speed_up(&self) {
-        let mut state = self.state();
+        let mut state = self.state.lock();
         state.interval = state.interval.mul_f64(0.9).max(self.fastest);
     }
 }

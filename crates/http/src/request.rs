@@ -1,6 +1,5 @@
 //! One request, and the rules for sending it again.
 
-use std::fmt;
 use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBuilder};
@@ -16,7 +15,7 @@ use url::Url;
 use crate::body::Body;
 use crate::response::{Incoming, Response};
 use crate::service::header_value;
-use crate::{Failure, Pacer, Refusal, Service, Verdict, shape};
+use crate::{Dialect, Failure, Pacer, Refusal, Service, Verdict, shape};
 
 /// A little more than the vendors allow themselves for one request.
 const DEADLINE: Duration = Duration::from_secs(80);
@@ -29,6 +28,8 @@ const MAX_UNREACHED: u32 = 5;
 const MAX_IN_DOUBT: u32 = 9;
 
 /// A request that is being put together. Dropping its future leaves it in doubt.
+#[derive(derive_more::Debug)]
+#[debug("Request({method} to {service:?})")]
 #[must_use]
 pub struct Request<'a> {
     service: &'a Service,
@@ -43,17 +44,27 @@ pub struct Request<'a> {
 }
 
 /// How one try went wrong.
-enum Setback {
+enum TryError {
+    /// No connection was made, so nothing was sent.
     Unreached(Error),
+    /// The answer did not come whole.
     Broken(Error),
     Refused(Box<Refusal>, Verdict, Error),
 }
 
 impl<'a> Request<'a> {
     pub(crate) fn new(service: &'a Service, method: Method, path: &[&str]) -> Self {
-        let (url, headers) = (service.address.join(path).0, Ok(service.headers.clone()));
-        let (body, repeatable, pacer, cancel) = Default::default();
-        Self { service, method, url, headers, body, repeatable, deadline: Some(DEADLINE), pacer, cancel }
+        Self {
+            service,
+            method,
+            url: service.address.join(path).0,
+            headers: Ok(service.headers.clone()),
+            body: Body::default(),
+            repeatable: false,
+            deadline: Some(DEADLINE),
+            pacer: None,
+            cancel: Cancel::new(),
+        }
     }
 
     /// Adds a query parameter.
@@ -64,7 +75,10 @@ impl<'a> Request<'a> {
 
     /// Adds a query parameter, if there is a value.
     pub fn query_if(self, name: &str, value: Option<impl AsRef<str>>) -> Self {
-        value.into_iter().fold(self, |request, value| request.query(name, value))
+        match value {
+            Some(value) => self.query(name, value),
+            None => self,
+        }
     }
 
     /// Sets a header. `name` must be in lower case.
@@ -77,12 +91,14 @@ impl<'a> Request<'a> {
     }
 
     /// Sends `value` as JSON.
-    pub fn json(mut self, value: &impl Serialize) -> Self {
+    pub fn json(self, value: &impl Serialize) -> Self {
         match serde_json::to_vec(value) {
-            Ok(json) => return self.bytes("application/json", json),
-            Err(error) => self.headers = Err(Error::invalid("a request cannot be written as JSON").with_source(error)),
+            Ok(json) => self.bytes("application/json", json),
+            Err(error) => {
+                let error = Error::invalid("a request cannot be written as JSON").with_source(error);
+                Self { headers: Err(error), ..self }
+            }
         }
-        self
     }
 
     /// Sends these bytes.
@@ -128,7 +144,7 @@ impl<'a> Request<'a> {
 
     /// Sends the request, and reads the whole answer, of at most 64 MiB.
     pub async fn send(self) -> Result<Response, Failure> {
-        self.persist(Incoming::read, Response::shape).await
+        self.retry(Incoming::read, Response::shape).await
     }
 
     /// Like [`send`](Self::send), where [`NotFound`](ErrorKind::NotFound) is `None`.
@@ -141,16 +157,18 @@ impl<'a> Request<'a> {
 
     /// Sends the request, and returns as soon as the headers of a success, or of an upgrade, have come.
     pub async fn open(self) -> Result<Incoming, Failure> {
-        self.persist(|incoming| std::future::ready(Ok(incoming)), |_| "a stream".into()).await
+        self.retry(|incoming| std::future::ready(Ok(incoming)), |_| "a stream".into()).await
     }
 
-    async fn persist<T, F>(self, finish: impl Fn(Incoming) -> F, shape: fn(&T) -> String) -> Result<T, Failure>
+    /// Tries until `finish` has read an answer, or until another try is unsafe or hopeless.
+    async fn retry<T, F>(self, finish: impl Fn(Incoming) -> F, shape: fn(&T) -> String) -> Result<T, Failure>
     where
         F: Future<Output = Result<T>>,
     {
         let pauses = ExponentialBuilder::new().with_min_delay(Duration::from_millis(50)).with_jitter();
         let mut pauses = pauses.with_max_delay(Duration::from_secs(5)).without_max_times().build();
-        let (mut unreached, mut doubts, mut spent) = (0, 0, Duration::ZERO);
+        let (mut unreached, mut doubts) = (0, 0);
+        let mut spent = Duration::ZERO;
         let mut pause = Duration::ZERO;
         loop {
             let turn = self.cancel.unless(self.wait(pause)).await;
@@ -160,15 +178,17 @@ impl<'a> Request<'a> {
             exchange::record(|| self.describe(tried.as_ref().map(shape)));
             let (error, refusal, verdict) = match tried {
                 Ok(answer) => {
-                    self.pacer.inspect(|pacer| pacer.speed_up());
+                    if let Some(pacer) = self.pacer {
+                        pacer.speed_up();
+                    }
                     return Ok(answer);
                 }
-                Err(Setback::Unreached(error)) => {
+                Err(TryError::Unreached(error)) => {
                     unreached += 1;
                     (error, None, Verdict::NotNow)
                 }
-                Err(Setback::Broken(error)) => (error, None, Verdict::InDoubt),
-                Err(Setback::Refused(refusal, verdict, error)) => (error, Some(refusal), verdict),
+                Err(TryError::Broken(error)) => (error, None, Verdict::InDoubt),
+                Err(TryError::Refused(refusal, verdict, error)) => (error, Some(refusal), verdict),
             };
             doubts += u32::from(verdict == Verdict::InDoubt);
             let asked = refusal.as_ref().and_then(|refusal| refusal.retry_after);
@@ -184,7 +204,9 @@ impl<'a> Request<'a> {
             if !may_repeat || !error.is_retryable() || spent > PATIENCE {
                 return Err(Failure { error, refusal, in_doubt: doubts > 0 });
             }
-            if let Some(pacer) = self.pacer.filter(|_| error.kind() == ErrorKind::RateLimited) {
+            if let Some(pacer) = self.pacer
+                && error.kind() == ErrorKind::RateLimited
+            {
                 pacer.slow_down(asked.unwrap_or(pause));
             }
             tracing::debug!(%error, ?pause, "trying a request again");
@@ -192,12 +214,12 @@ impl<'a> Request<'a> {
     }
 
     /// One try, given the shape of its answer or what went wrong.
-    fn describe(&self, outcome: Result<String, &Setback>) -> Exchange {
+    fn describe(&self, outcome: Result<String, &TryError>) -> Exchange {
         let (status, received) = match outcome {
             Ok(shape) => ("success".into(), shape),
-            Err(Setback::Refused(refusal, ..)) => (refusal.status.to_string(), shape::json_body(&refusal.body)),
-            Err(Setback::Unreached(_)) => ("no connection".into(), "nothing".into()),
-            Err(Setback::Broken(error)) => (format!("no whole answer ({:?})", error.kind()), "nothing".into()),
+            Err(TryError::Refused(refusal, ..)) => (refusal.status.to_string(), shape::json_body(&refusal.body)),
+            Err(TryError::Unreached(_)) => ("no connection".into(), "nothing".into()),
+            Err(TryError::Broken(error)) => (format!("no whole answer ({:?})", error.kind()), "nothing".into()),
         };
         let call = format!("{} {}", self.method, shape::route(&self.url, self.service.dialect.route_words));
         Exchange { call, sent: self.body.shape(), status, received }
@@ -213,7 +235,7 @@ impl<'a> Request<'a> {
         Ok(())
     }
 
-    async fn try_once<T, F>(&self, finish: impl Fn(Incoming) -> F) -> Result<Result<T, Setback>>
+    async fn try_once<T, F>(&self, finish: impl Fn(Incoming) -> F) -> Result<Result<T, TryError>>
     where
         F: Future<Output = Result<T>>,
     {
@@ -229,34 +251,36 @@ impl<'a> Request<'a> {
             tracing::debug!(service = dialect.name, method = %self.method, status = response.status().as_u16(), "request");
             let is_success = response.status().is_success() || response.status() == StatusCode::SWITCHING_PROTOCOLS;
             let incoming = Incoming::new(response, dialect.name);
-            match is_success {
-                true => finish(incoming).await.map_err(Setback::Broken),
-                false => Err(self.refused(incoming).await),
+            if is_success {
+                finish(incoming).await.map_err(TryError::Broken)
+            } else {
+                Err(self.refused(incoming).await)
             }
         };
         let Some(deadline) = self.deadline else { return Ok(exchange.await) };
         let deadline = deadline + Duration::from_secs(self.body.len() / SLOWEST_UPLOAD);
-        let late = |_| Error::new(ErrorKind::Timeout, format!("{} did not answer in {deadline:?}", dialect.name));
-        Ok(tokio::time::timeout(deadline, exchange).await.unwrap_or_else(|elapsed| Err(Setback::Broken(late(elapsed)))))
+        let late = || Error::new(ErrorKind::Timeout, format!("{} did not answer in {deadline:?}", dialect.name));
+        Ok(tokio::time::timeout(deadline, exchange).await.unwrap_or_else(|_| Err(TryError::Broken(late()))))
     }
 
-    fn unanswered(&self, error: reqwest::Error) -> Setback {
-        let (name, address, error) = (self.service.dialect.name, &self.service.address, error.without_url());
+    fn unanswered(&self, error: reqwest::Error) -> TryError {
+        let Service { address, dialect: Dialect { name, .. }, .. } = self.service;
+        let error = error.without_url();
         if !error.is_connect() {
             let message = format!("the connection to {name} broke before it answered");
-            return Setback::Broken(Error::new(ErrorKind::Transport, message).with_source(error));
+            return TryError::Broken(Error::new(ErrorKind::Transport, message).with_source(error));
         }
         let unreached =
             Error::new(ErrorKind::Transport, format!("cannot reach {name} at {address}")).with_source(error);
         if !format!("{unreached:#}").contains("certificate") {
-            return Setback::Unreached(unreached);
+            return TryError::Unreached(unreached);
         }
         let fix = "if a proxy or a private CA signs for it, name that CA in SSL_CERT_FILE";
         let message = format!("{address} cannot prove that it is {name}: {fix}");
-        Setback::Unreached(Error::new(ErrorKind::Auth, message).with_source(unreached))
+        TryError::Unreached(Error::new(ErrorKind::Auth, message).with_source(unreached))
     }
 
-    async fn refused(&self, incoming: Incoming) -> Setback {
+    async fn refused(&self, incoming: Incoming) -> TryError {
         let forbids_retry = incoming.header("should-retry") == Some("false");
         let (refusal, request_id) = incoming.into_refusal(self.service).await;
         let verdict = (self.service.dialect.judge)(&refusal).unwrap_or_else(|| refusal.usual_verdict());
@@ -269,17 +293,13 @@ impl<'a> Request<'a> {
         if let Some(id) = request_id {
             message += &format!(" (request {id})");
         }
-        if let Some(advice) = self.service.auth_advice.as_ref().filter(|_| kind == ErrorKind::Auth) {
+        if let Some(advice) = &self.service.auth_advice
+            && kind == ErrorKind::Auth
+        {
             message += &format!("; {advice}");
         }
         let error = Error::new(kind, message);
         let is_retryable = error.is_retryable() && !forbids_retry;
-        Setback::Refused(Box::new(refusal), verdict, error.with_retryable(is_retryable))
-    }
-}
-
-impl fmt::Debug for Request<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Request").field("service", self.service).field("method", &self.method).finish_non_exhaustive()
+        TryError::Refused(Box::new(refusal), verdict, error.with_retryable(is_retryable))
     }
 }

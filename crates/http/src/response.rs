@@ -1,5 +1,5 @@
 use std::borrow::Cow;
-use std::fmt;
+
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
@@ -28,7 +28,21 @@ fn server_time(headers: &HeaderMap) -> SystemTime {
     text(headers, "date").and_then(parse_date).unwrap_or_else(SystemTime::now)
 }
 
+/// How long the server asks us to wait: in the body, or in a header as seconds or as a date.
+fn retry_after(body: &Value, headers: &HeaderMap) -> Option<Duration> {
+    if let Some(Ok(wait)) = body["retry_after_seconds"].as_f64().map(Duration::try_from_secs_f64) {
+        return Some(wait);
+    }
+    let asked = text(headers, "retry-after")?.trim();
+    match asked.parse() {
+        Ok(seconds) => Some(Duration::from_secs(seconds)),
+        Err(_) => Some(parse_date(asked)?.duration_since(server_time(headers)).unwrap_or_default()),
+    }
+}
+
 /// A successful answer, read whole.
+#[derive(derive_more::Debug)]
+#[debug("Response({} bytes)", body.len())]
 pub struct Response {
     name: &'static str,
     headers: HeaderMap,
@@ -58,10 +72,9 @@ impl Response {
     /// Reads the body as JSON, whatever its content type.
     pub fn json<T: DeserializeOwned>(&self) -> Result<T> {
         serde_json::from_slice(&self.body).map_err(|error| {
-            // Any other message of the parser's can quote a value, which may be a token.
-            let detail = Some(error.to_string()).filter(|detail| detail.starts_with("missing field"));
-            let detail = detail.unwrap_or_else(|| format!("at line {}, column {}", error.line(), error.column()));
-            Error::new(ErrorKind::Corrupt, format!("{} gave an answer that sandfan cannot read: {detail}", self.name))
+            // The parser's own message can quote a value, which may be a token.
+            let place = format!("at line {}, column {}", error.line(), error.column());
+            Error::new(ErrorKind::Corrupt, format!("{} gave an answer that sandfan cannot read: {place}", self.name))
         })
     }
 }
@@ -73,6 +86,8 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Duplex for T {}
 
 /// An answer whose body is still to come. It is read only as fast as it is asked for, and dropping
 /// it closes the connection.
+#[derive(derive_more::Debug)]
+#[debug("Incoming({})", response.status())]
 pub struct Incoming {
     name: &'static str,
     response: reqwest::Response,
@@ -126,35 +141,19 @@ impl Incoming {
         let mut bytes = Vec::new();
         // The status stands, whatever becomes of the body.
         self.read_into(&mut bytes, MAX_REFUSAL).await.ok();
-        let (status, headers) = (self.response.status(), self.response.headers());
-        let (body, plain) = (serde_json::from_slice(&bytes).unwrap_or(Value::Null), String::from_utf8_lossy(&bytes));
+        let status = self.response.status();
+        let headers = self.response.headers();
+        let body = serde_json::from_slice(&bytes).unwrap_or(Value::Null);
+        let plain = String::from_utf8_lossy(&bytes);
         let words = [body["message"].as_str(), body["error"].as_str(), Some(plain.trim()), status.canonical_reason()];
         let message = words.into_iter().flatten().find(|words| !words.is_empty() && !words.starts_with('<'));
-        let in_header = || {
-            let asked = text(headers, "retry-after")?.trim();
-            let until_date = || Some(parse_date(asked)?.duration_since(server_time(headers)).unwrap_or_default());
-            asked.parse().ok().map(Duration::from_secs).or_else(until_date)
-        };
-        let in_body =
-            body["retry_after_seconds"].as_f64().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+        let message = service.quote(message.unwrap_or("no reason given"));
         let id = REQUEST_IDS.iter().find_map(|name| text(headers, name)).or(body["trace_id"].as_str());
-        let (id, message) = (id.map(|id| service.quote(id)), service.quote(message.unwrap_or("no reason given")));
-        (Refusal { status: status.as_u16(), message, retry_after: in_body.or_else(in_header), body }, id)
+        let id = id.map(|id| service.quote(id));
+        (Refusal { status: status.as_u16(), message, retry_after: retry_after(&body, headers), body }, id)
     }
 }
 
 fn broken(name: &str, error: reqwest::Error) -> Error {
     Error::new(ErrorKind::Transport, format!("the connection to {name} broke")).with_source(error.without_url())
-}
-
-impl fmt::Debug for Response {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Response({} bytes)", self.body.len())
-    }
-}
-
-impl fmt::Debug for Incoming {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Incoming({})", self.response.status())
-    }
 }

@@ -1,4 +1,3 @@
-use std::fmt;
 use std::sync::Arc;
 
 use reqwest::Method;
@@ -31,7 +30,8 @@ impl Dialect {
 }
 
 /// One vendor's API at one address. Clones, and services made with [`at`](Self::at), share connections.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Service({} at {address})", dialect.name)]
 #[must_use]
 pub struct Service {
     pub(crate) connections: Arc<Connections>,
@@ -45,8 +45,8 @@ pub struct Service {
 impl Service {
     /// Makes a service. It does no I/O.
     pub fn new(address: Address, dialect: Dialect) -> Self {
-        let (connections, headers, auth_advice, secrets) = Default::default();
-        Self { connections, address, dialect, headers, auth_advice, secrets }
+        let connections = Arc::default();
+        Self { connections, address, dialect, headers: HeaderMap::new(), auth_advice: None, secrets: Vec::new() }
     }
 
     /// Another service on the same connections. It has none of this one's headers or credentials.
@@ -73,7 +73,9 @@ impl Service {
         let mut value = header_value(name, &format!("{prefix}{secret}")).map_err(malformed)?;
         value.set_sensitive(true);
         self.headers.insert(HeaderName::from_static(name), value);
-        self.secrets.extend((!secret.is_empty()).then(|| secret.into()));
+        if !secret.is_empty() {
+            self.secrets.push(secret.into());
+        }
         self.auth_advice = Some(format!("check {origin}"));
         Ok(self)
     }
@@ -118,10 +120,4 @@ impl Service {
 pub(crate) fn header_value(name: &str, value: &str) -> Result<HeaderValue> {
     let parsed = HeaderValue::from_str(value).ok().filter(|_| value.is_ascii());
     parsed.ok_or_else(|| Error::invalid(format!("the value for {name} cannot go in a header")))
-}
-
-impl fmt::Debug for Service {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Service").field(&self.dialect.name).field(&self.address).finish()
-    }
 }

@@ -34,11 +34,12 @@ pub(crate) fn route(url: &Url, words: &[&str]) -> String {
 
 /// A JSON body's names and types. Any other body is only said to be there.
 pub(crate) fn body(bytes: &[u8]) -> String {
-    match (bytes.len() <= MAX_BODY).then(|| serde_json::from_slice(bytes).ok()).flatten() {
-        Some(value) => json_body(&value),
-        None if bytes.is_empty() => "nothing".into(),
-        None => "bytes".into(),
+    if bytes.len() <= MAX_BODY
+        && let Ok(value) = serde_json::from_slice(bytes)
+    {
+        return json_body(&value);
     }
+    if bytes.is_empty() { "nothing".into() } else { "bytes".into() }
 }
 
 pub(crate) fn json_body(value: &Value) -> String {
@@ -57,9 +58,12 @@ fn json(name: &str, value: &Value, depth: usize) -> String {
         Value::Array(items) => items.first().map_or("[]".into(), |first| format!("[{}]", json(name, first, depth))),
         Value::Object(_) if depth == MAX_DEPTH || USERS_MAPS.contains(&name) => "object".into(),
         Value::Object(fields) => {
-            let field = |(name, value): (&String, &Value)| match is_word(name) {
-                true => format!("{name}: {}", json(&name.to_lowercase(), value, depth + 1)),
-                false => "*".into(),
+            let field = |(name, value): (&String, &Value)| {
+                if is_word(name) {
+                    format!("{name}: {}", json(&name.to_lowercase(), value, depth + 1))
+                } else {
+                    "*".into()
+                }
             };
             format!("{{{}}}", Vec::from_iter(fields.iter().take(MAX_FIELDS).map(field)).join(", "))
         }
