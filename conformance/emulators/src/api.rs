@@ -1,11 +1,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use futures::future::BoxFuture;
+use async_trait::async_trait;
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::call::{Call, Reply};
+use crate::call::{Answer, Call, Reply};
 
 /// A sandbox, as whoever runs the emulator sees it.
 #[derive(Clone, Debug, Serialize)]
@@ -20,10 +20,11 @@ pub struct Sandbox {
 }
 
 /// One vendor's wire protocol.
-pub(crate) trait Face: Send + Sync + 'static {
+#[async_trait]
+pub(crate) trait Api: Send + Sync + 'static {
     fn environment(&self) -> BTreeMap<&'static str, String>;
 
-    fn answer(self: Arc<Self>, call: Call) -> BoxFuture<'static, Reply>;
+    async fn answer(self: Arc<Self>, call: Call) -> Answer;
 
     /// The vendor's way to say that requests come too fast.
     fn rate_limited(&self, call: &Call) -> Reply;

@@ -13,26 +13,17 @@ use hyper::http::request::Parts;
 use hyper::{Request, Response, StatusCode};
 use percent_encoding::percent_decode_str;
 use serde_json::Value;
+use tokio_util::codec::LengthDelimitedCodec;
+use tokio_util::io::StreamReader;
 
 pub(crate) type Reply = Response<UnsyncBoxBody<Bytes, io::Error>>;
-/// Either way it is sent, but `?` can leave early with a refusal.
-pub(crate) type Answer<T = Reply> = Result<T, Refused>;
-
-pub(crate) struct Refused(pub(crate) Box<Reply>);
-
-impl From<Reply> for Refused {
-    fn from(reply: Reply) -> Self {
-        Self(Box::new(reply))
-    }
-}
-
-pub(crate) fn settle(answer: Answer) -> Reply {
-    answer.unwrap_or_else(|refused| *refused.0)
-}
+/// The error is a refusal. It is sent like any other reply, but lets a handler leave early with `?`.
+pub(crate) type Answer<T = Reply> = Result<T, Reply>;
+pub(crate) type Pieces = BoxStream<'static, io::Result<Bytes>>;
 
 pub(crate) struct Call {
     pub(crate) head: Head,
-    pub(crate) body: BoxStream<'static, io::Result<Bytes>>,
+    pub(crate) body: Pieces,
 }
 
 /// All of a request but its body.
@@ -46,13 +37,8 @@ impl Head {
 
     /// The path's segments, decoded.
     pub(crate) fn segments(&self) -> Vec<String> {
-        self.0
-            .uri
-            .path()
-            .split('/')
-            .skip(1)
-            .map(|segment| percent_decode_str(segment).decode_utf8_lossy().into())
-            .collect()
+        let segments = self.0.uri.path().split('/').skip(1);
+        segments.map(|segment| percent_decode_str(segment).decode_utf8_lossy().into()).collect()
     }
 
     pub(crate) fn header(&self, name: &str) -> Option<&str> {
@@ -66,6 +52,11 @@ impl Head {
 
     pub(crate) fn query(&self, name: &str) -> Option<String> {
         self.queries(name).into_iter().next()
+    }
+
+    /// A query parameter as a number, or `default` if it is absent or no number.
+    pub(crate) fn number<T: std::str::FromStr>(&self, name: &str, default: T) -> T {
+        self.query(name).and_then(|text| text.parse().ok()).unwrap_or(default)
     }
 
     /// The first label of a host name under the emulator's domain.
@@ -111,6 +102,23 @@ impl Call {
     }
 }
 
+/// Puts a message in the envelope that gRPC and Connect share: a byte of flags, and a length of four bytes.
+pub(crate) fn envelope(flags: u8, message: &[u8]) -> Bytes {
+    [&[flags][..], &(message.len() as u32).to_be_bytes(), message].concat().into()
+}
+
+/// The messages in a stream of such envelopes. No flag is supported.
+pub(crate) fn messages(body: Pieces) -> Pieces {
+    let mut codec = LengthDelimitedCodec::builder();
+    codec.length_field_offset(1).length_adjustment(5).num_skip(0).max_frame_length(1 << 30);
+    let envelopes = codec.new_read(StreamReader::new(body));
+    let open = async |envelope: bytes::BytesMut| match envelope[0] {
+        0 => Ok(envelope.freeze().slice(5..)),
+        _ => Err(io::Error::other("an envelope has flags")),
+    };
+    envelopes.and_then(open).boxed()
+}
+
 pub(crate) fn reply(status: u16, content_type: &str, body: impl Into<Bytes>) -> Reply {
     let mut reply = Response::new(Full::new(body.into()).map_err(io::Error::other).boxed_unsync());
     *reply.status_mut() = StatusCode::from_u16(status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
@@ -141,17 +149,15 @@ pub(crate) fn strings(array: &Value) -> Vec<String> {
 
 /// The pairs of a JSON object of strings.
 pub(crate) fn pairs(object: &Value) -> Vec<(String, String)> {
-    object
-        .as_object()
-        .into_iter()
-        .flatten()
-        .filter_map(|(key, value)| Some((key.clone(), value.as_str()?.into())))
-        .collect()
+    let members = object.as_object().into_iter().flatten();
+    members.filter_map(|(key, value)| Some((key.clone(), value.as_str()?.into()))).collect()
 }
 
 /// `object` with the members of `more`.
 pub(crate) fn merged(mut object: Value, more: Value) -> Value {
-    more.as_object().into_iter().flatten().for_each(|(key, value)| object[key] = value.clone());
+    for (key, value) in more.as_object().into_iter().flatten() {
+        object[key] = value.clone();
+    }
     object
 }
 

@@ -8,25 +8,21 @@ mod logs;
 mod toolbox;
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
-use futures::FutureExt;
-use futures::future::BoxFuture;
+use async_trait::async_trait;
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use self::images::Image;
 use self::logs::Process;
-use crate::call::{Answer, Call, Refused, Reply, bearer, json, merged, settle, with_header};
-use crate::face::Face;
+use crate::api::Api;
+use crate::call::{Answer, Call, Reply, bearer, json, merged, with_header};
 use crate::machine::{Disk, Machine};
-use crate::options::Plan;
-use crate::world::{Locked, World, random_id};
+use crate::world::{World, random_id};
 use crate::{Sandbox, proxy};
-
-/// The Starter plan.
-pub(crate) const PLAN: Plan = Plan { max_sandboxes: "100", creates_per_second: "0", max_lifetime: "24h" };
 
 pub(crate) const QUIRKS: &[(&str, &str)] = &[
     ("slow-start", "a create answers `pending`, and the sandbox runs a moment later"),
@@ -85,7 +81,7 @@ struct Life {
 
 impl Vm {
     fn life(&self) -> Life {
-        self.life.locked().clone()
+        self.life.lock().clone()
     }
 
     fn is_deleted(&self) -> bool {
@@ -94,35 +90,53 @@ impl Vm {
 
     /// Moves to `status`, and does to the machine what that means.
     fn enter(&self, status: &'static str, now: Timestamp) {
-        let mut life = self.life.locked();
+        let mut life = self.life.lock();
         (life.status, life.since, life.next) = (status, now, None);
         match status {
             "running" | "paused" => {
                 life.timeout_at = now + life.timeout;
-                life.machine.iter().for_each(|machine| machine.freeze(status == "paused"));
+                if let Some(machine) = &life.machine {
+                    machine.freeze(status == "paused");
+                }
             }
             _ => {
-                life.machine.take().inspect(|machine| machine.switch_off());
-                life.disk.take_if(|_| status != "stopped");
-                self.processes.locked().drain(..).for_each(|process| process.lose());
+                if let Some(machine) = life.machine.take() {
+                    machine.switch_off();
+                }
+                if status != "stopped" {
+                    life.disk = None;
+                }
+                self.processes.lock().drain(..).for_each(|process| process.lose());
             }
         }
     }
 }
 
-fn error(status: u16, code: &str, message: impl AsRef<str>) -> Refused {
+fn error(status: u16, code: &str, message: impl AsRef<str>) -> Reply {
     detailed_error(status, code, message.as_ref(), Value::Null)
 }
 
 /// An error whose body also has the members of `details`.
-fn detailed_error(status: u16, code: &str, message: &str, details: Value) -> Refused {
+fn detailed_error(status: u16, code: &str, message: &str, details: Value) -> Reply {
     let trace = random_id(32);
     let body = json!({ "code": code, "message": message, "source": "DAYTONA_API", "trace_id": trace });
-    with_header(json(status, merged(body, details)), "x-daytona-trace-id", &trace).into()
+    with_header(json(status, merged(body, details)), "x-daytona-trace-id", &trace)
 }
 
-fn too_fast() -> Refused {
-    with_header(*error(429, "RATE_LIMITED", "too many requests").0, "retry-after", "1").into()
+fn bad_request(message: impl AsRef<str>) -> Reply {
+    error(400, "BAD_REQUEST", message)
+}
+
+fn not_found(message: impl AsRef<str>) -> Reply {
+    error(404, "NOT_FOUND", message)
+}
+
+fn internal(why: std::io::Error) -> Reply {
+    error(500, "INTERNAL", why.to_string())
+}
+
+fn too_fast() -> Reply {
+    with_header(error(429, "RATE_LIMITED", "too many requests"), "retry-after", "1")
 }
 
 impl Daytona {
@@ -132,11 +146,11 @@ impl Daytona {
     }
 
     fn all(&self) -> Vec<Arc<Vm>> {
-        self.sandboxes.locked().values().cloned().collect()
+        self.sandboxes.lock().values().cloned().collect()
     }
 
     fn find(&self, id: &str) -> Answer<Arc<Vm>> {
-        self.sandboxes.locked().get(id).cloned().ok_or_else(|| error(404, "SANDBOX_NOT_FOUND", "sandbox not found"))
+        self.sandboxes.lock().get(id).cloned().ok_or_else(|| error(404, "SANDBOX_NOT_FOUND", "sandbox not found"))
     }
 
     /// A new token, and when it is said to expire.
@@ -144,12 +158,12 @@ impl Daytona {
         let (token, now) = (random_id(32), self.world.now());
         let true_life =
             if port.is_none() && self.world.has_quirk("short-tokens") { Duration::from_secs(3) } else { life };
-        vm.tokens.locked().insert(token.clone(), (port, now + true_life));
+        vm.tokens.lock().insert(token.clone(), (port, now + true_life));
         (token, now + life)
     }
 
     fn accepts(&self, vm: &Vm, token: Option<&str>, port: Option<u16>) -> bool {
-        let known = token.and_then(|token| vm.tokens.locked().get(token).copied());
+        let known = token.and_then(|token| vm.tokens.lock().get(token).copied());
         known.is_some_and(|(its_port, expiry)| its_port == port && expiry > self.world.now())
     }
 
@@ -157,22 +171,24 @@ impl Daytona {
         if !vm.is_deleted() {
             let linger = Duration::from_secs(if self.world.has_quirk("slow-delete") { 60 } else { 0 });
             vm.enter("deleting", self.world.now());
-            vm.life.locked().next = Some(("deleted", self.world.release() + linger));
+            vm.life.lock().next = Some(("deleted", self.world.release() + linger));
         }
     }
+}
 
-    async fn route(&self, call: Call) -> Answer {
+#[async_trait]
+impl Api for Daytona {
+    async fn answer(self: Arc<Self>, call: Call) -> Answer {
         if let Some((port, name)) = call.head.subdomain().and_then(proxy::port_and_name) {
-            let is_open = |vm: &Arc<Vm>| match vm.ports.locked().get(&port) {
+            let is_open = |vm: &Arc<Vm>| match vm.ports.lock().get(&port) {
                 Some(&is_public) => (is_public && vm.id == name) || self.accepts(vm, Some(name), Some(port)),
                 None => false,
             };
             let machine = self.all().into_iter().find(is_open).and_then(|vm| vm.life().machine);
             let machine =
                 machine.ok_or_else(|| error(401, "UNAUTHORIZED", "this port is private, or the link has expired"))?;
-            return proxy::forward(&machine, port, call)
-                .await
-                .map_err(|_| error(502, "BAD_GATEWAY", "nothing is listening"));
+            let forwarded = proxy::forward(&machine, port, call).await;
+            return forwarded.map_err(|_| error(502, "BAD_GATEWAY", "nothing is listening"));
         }
         let segments = call.head.segments();
         match &segments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
@@ -187,20 +203,13 @@ impl Daytona {
             _ => Err(error(401, "UNAUTHORIZED", "invalid credentials")),
         }
     }
-}
-
-impl Face for Daytona {
     fn environment(&self) -> BTreeMap<&'static str, String> {
         let url = self.world.url();
         [("DAYTONA_API_KEY", KEY.into()), ("DAYTONA_V2_API_URL", url), ("DAYTONA_SANDBOX_EVENTS", "0".into())].into()
     }
 
-    fn answer(self: Arc<Self>, call: Call) -> BoxFuture<'static, Reply> {
-        async move { settle(self.route(call).await) }.boxed()
-    }
-
     fn rate_limited(&self, _: &Call) -> Reply {
-        *too_fast().0
+        too_fast()
     }
 
     fn tick(&self) {
@@ -214,8 +223,8 @@ impl Face for Daytona {
                     "stop" => vm.enter("stopped", now),
                     _ => self.delete(&vm),
                 },
-                ("deleted", _) if life.since + 5 * SEARCH_LAG <= now => drop(self.sandboxes.locked().remove(&vm.id)),
-                _ => logs::expire(&mut vm.processes.locked(), now),
+                ("deleted", _) if life.since + 5 * SEARCH_LAG <= now => drop(self.sandboxes.lock().remove(&vm.id)),
+                _ => logs::expire(&mut vm.processes.lock(), now),
             }
         }
     }
@@ -227,6 +236,8 @@ impl Face for Daytona {
     }
 
     fn vanish(&self, id: &str) {
-        self.find(id).iter().for_each(|vm| vm.enter("lost", self.world.now()));
+        if let Ok(vm) = self.find(id) {
+            vm.enter("lost", self.world.now());
+        }
     }
 }

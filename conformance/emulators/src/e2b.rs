@@ -9,30 +9,25 @@ mod process;
 mod templates;
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
-use futures::FutureExt;
-use futures::future::BoxFuture;
+use async_trait::async_trait;
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
 use self::process::Process;
 use self::templates::Template;
-use crate::call::{Answer, Call, Refused, Reply, empty, json, reply, settle, with_header};
-use crate::face::Face;
+use crate::api::Api;
+use crate::call::{Answer, Call, Reply, empty, json, reply, with_header};
 use crate::machine::Machine;
-use crate::options::Plan;
-use crate::world::{Locked, World};
+use crate::world::World;
 use crate::{Sandbox, proxy};
-
-/// The Hobby plan.
-pub(crate) const PLAN: Plan = Plan { max_sandboxes: "20", creates_per_second: "1", max_lifetime: "1h" };
 
 pub(crate) const QUIRKS: &[(&str, &str)] = &[
     ("old-server", "a server of August 2026: no v2 create or connect, no idempotency keys, no sizes, no retention"),
-    ("old-envd", "templates with envd 0.4.3: no CloseStdin, no raw upload, no snapshots"),
     ("frozen-envd", "on a current server, envd does not respond at a pause, so the sandbox resumes only from its disk"),
     ("dropped-input-reply", "the proxy answers 502 to input that starts with `drop the reply`, once envd has taken it"),
     ("team-features", "the team may choose a sandbox's size, and take snapshots without memory"),
@@ -73,7 +68,7 @@ struct Life {
 
 impl Vm {
     fn life(&self) -> Life {
-        self.life.locked().clone()
+        self.life.lock().clone()
     }
 
     fn state(&self) -> &'static str {
@@ -81,7 +76,7 @@ impl Vm {
     }
 
     fn pause(&self, now: Timestamp) {
-        let mut life = self.life.locked();
+        let mut life = self.life.lock();
         (life.is_paused, life.end) = (true, now);
         life.run.cancel();
         self.machine.freeze(true);
@@ -89,14 +84,14 @@ impl Vm {
 }
 
 /// An error of the control plane, or of envd's routes that are not RPCs.
-fn error(status: u16, message: impl AsRef<str>) -> Refused {
-    json(status, json!({ "code": status, "message": message.as_ref() })).into()
+fn error(status: u16, message: impl AsRef<str>) -> Reply {
+    json(status, json!({ "code": status, "message": message.as_ref() }))
 }
 
 /// A refusal of the control plane that has a name, and that no repeat would change.
-fn coded_error(status: u16, code: &str, message: &str) -> Refused {
+fn coded_error(status: u16, code: &str, message: &str) -> Reply {
     let body = json!({ "code": status, "message": message, "error_code": code });
-    with_header(json(status, body), "should-retry", "false").into()
+    with_header(json(status, body), "should-retry", "false")
 }
 
 fn proxy_error(sandbox: &str, status: u16, message: &str) -> Reply {
@@ -104,7 +99,7 @@ fn proxy_error(sandbox: &str, status: u16, message: &str) -> Reply {
 }
 
 fn too_fast() -> Reply {
-    with_header(*error(429, "Rate limit exceeded").0, "retry-after", "1")
+    with_header(error(429, "Rate limit exceeded"), "retry-after", "1")
 }
 
 impl E2b {
@@ -119,23 +114,37 @@ impl E2b {
     }
 
     fn all(&self) -> Vec<Arc<Vm>> {
-        self.sandboxes.locked().values().cloned().collect()
+        self.sandboxes.lock().values().cloned().collect()
     }
 
     fn running(&self) -> usize {
         self.all().iter().filter(|vm| !vm.life().is_paused).count()
     }
 
-    fn envd_version(&self) -> &'static str {
-        if self.world.has_quirk("old-envd") { "0.4.3" } else { "0.6.13" }
-    }
-
     fn retention(&self, vm: &Vm) -> Option<Duration> {
-        let seconds = vm.request["pausedRetentionSeconds"].as_u64();
-        seconds.filter(|_| !self.world.has_quirk("old-server")).map(Duration::from_secs)
+        let asked = vm.request["pausedRetentionSeconds"].as_u64().map(Duration::from_secs);
+        if self.world.has_quirk("old-server") { None } else { asked }
     }
 
-    async fn route(&self, call: Call) -> Answer {
+    async fn envd(&self, vm: Arc<Vm>, call: Call) -> Answer {
+        let segments = call.head.segments();
+        if segments != ["health"] && vm.token.is_some() && call.head.header("x-access-token") != vm.token.as_deref() {
+            let message = "unauthorized access, please provide a valid access token or method signing if supported";
+            return Err(error(401, message));
+        }
+        match (call.head.method(), &segments.iter().map(String::as_str).collect::<Vec<_>>()[..]) {
+            ("GET", ["health"]) => Ok(empty(204)),
+            ("GET", ["files"]) => files::download(&vm, call).await,
+            ("POST", ["files"]) => files::upload(&vm, call).await,
+            ("POST", ["process.Process", method]) => self.process_service(vm, method, call).await,
+            _ => Ok(reply(404, "text/plain", "404 page not found\n")),
+        }
+    }
+}
+
+#[async_trait]
+impl Api for E2b {
+    async fn answer(self: Arc<Self>, call: Call) -> Answer {
         let by_headers = (call.head.header("e2b-sandbox-port"), call.head.header("e2b-sandbox-id"));
         let target = match (call.head.subdomain(), by_headers) {
             (Some(label), _) => proxy::port_and_name(label),
@@ -145,7 +154,7 @@ impl E2b {
         let (port, id) = target.ok_or_else(|| reply(400, "text/plain", "Invalid host"))?;
         let id = id.to_owned();
         let refuse = |status, message| proxy_error(&id, status, message);
-        let vm = self.sandboxes.locked().get(&id).cloned().filter(|vm| !vm.life().is_paused);
+        let vm = self.sandboxes.lock().get(&id).cloned().filter(|vm| !vm.life().is_paused);
         let vm = vm.ok_or_else(|| refuse(502, "The sandbox was not found"))?;
         if port == ENVD_PORT {
             return self.envd(vm, call).await;
@@ -154,40 +163,14 @@ impl E2b {
         {
             return Ok(refuse(403, "Sandbox is secured with traffic access token. Token header is missing or wrong"));
         }
-        Ok(proxy::forward(&vm.machine, port, call)
-            .await
-            .map_err(|_| refuse(502, "The sandbox is running but port is not open"))?)
+        let forwarded = proxy::forward(&vm.machine, port, call).await;
+        forwarded.map_err(|_| refuse(502, "The sandbox is running but port is not open"))
     }
 
-    async fn envd(&self, vm: Arc<Vm>, call: Call) -> Answer {
-        let (segments, is_old) = (call.head.segments(), self.world.has_quirk("old-envd"));
-        if segments != ["health"] && vm.token.is_some() && call.head.header("x-access-token") != vm.token.as_deref() {
-            return Err(error(
-                401,
-                "unauthorized access, please provide a valid access token or method signing if supported",
-            ));
-        }
-        match (call.head.method(), &segments.iter().map(String::as_str).collect::<Vec<_>>()[..]) {
-            ("GET", ["health"]) => Ok(empty(204)),
-            ("GET", ["files"]) => files::download(&vm, call).await,
-            ("POST", ["files"]) => files::upload(&vm, call, is_old).await,
-            ("POST", ["process.Process", method]) if !(is_old && *method == "CloseStdin") => {
-                self.process_service(vm, method, call).await
-            }
-            _ => Ok(reply(404, "text/plain", "404 page not found\n")),
-        }
-    }
-}
-
-impl Face for E2b {
     fn environment(&self) -> BTreeMap<&'static str, String> {
         let (url, guard) = (self.world.url(), "e2b.invalid".into());
         [("E2B_API_KEY", KEY.into()), ("E2B_API_URL", url.clone()), ("E2B_SANDBOX_URL", url), ("E2B_DOMAIN", guard)]
             .into()
-    }
-
-    fn answer(self: Arc<Self>, call: Call) -> BoxFuture<'static, Reply> {
-        async move { settle(self.route(call).await) }.boxed()
     }
 
     fn rate_limited(&self, call: &Call) -> Reply {
@@ -217,7 +200,9 @@ impl Face for E2b {
     }
 
     fn vanish(&self, id: &str) {
-        let vm = self.sandboxes.locked().remove(id);
-        vm.inspect(|vm| vm.machine.switch_off());
+        let vm = self.sandboxes.lock().remove(id);
+        if let Some(vm) = vm {
+            vm.machine.switch_off();
+        }
     }
 }

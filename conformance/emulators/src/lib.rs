@@ -15,13 +15,16 @@
 //! ```
 // The emulators run only on Linux, where starting a process leaks no pipe.
 #![allow(clippy::disallowed_methods)]
+// A refusal is a whole reply, as large as a success.
+#![allow(clippy::result_large_err)]
 
+mod api;
 mod call;
 mod control;
 mod daytona;
 mod e2b;
 mod emulator;
-mod face;
+
 mod faults;
 mod machine;
 mod modal;
@@ -32,8 +35,8 @@ mod sprites;
 mod tls;
 mod world;
 
+pub use api::Sandbox;
 pub use emulator::Emulator;
-pub use face::Sandbox;
 pub use faults::Fault;
 pub use options::{Options, Vendor};
 pub use world::{Recorded, Traffic};

@@ -11,11 +11,12 @@ use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::Path;
 use std::process::{Command, Stdio};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
 use futures::{Stream, TryStreamExt};
+use parking_lot::Mutex;
 use rustix::process::Signal;
 use serde_json::json;
 use tokio::fs::File;
@@ -27,7 +28,7 @@ pub(crate) use self::disk::{Disk, User};
 use self::link::Link;
 pub(crate) use self::process::{Child, Pipe, Spawn, Terminal};
 use crate::server::accepted;
-use crate::world::{Locked, World};
+use crate::world::World;
 
 const PYTHON: &str = "/usr/bin/python3";
 pub(crate) const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -49,7 +50,7 @@ fn bubblewrap(becomes_others: bool) -> Command {
     command.args(["--as-pid-1", "--new-session", "--cap-drop", "ALL", "--chdir", "/"]);
     if becomes_others && rustix::process::geteuid().is_root() {
         // An SSH server that runs as root has to become another user, and a user namespace has only one.
-        ["CAP_SETUID", "CAP_SETGID", "CAP_SYS_CHROOT"].iter().for_each(|name| _ = command.args(["--cap-add", name]));
+        command.args(["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID", "--cap-add", "CAP_SYS_CHROOT"]);
     } else {
         command.arg("--unshare-user");
     }
@@ -146,7 +147,7 @@ impl Machine {
     pub(crate) fn switch_off(&self) {
         self.off.cancel();
         self.link.hang_up();
-        self.bubblewrap.locked().wait().ok();
+        self.bubblewrap.lock().wait().ok();
     }
 }
 

@@ -10,29 +10,26 @@ mod sandboxes;
 mod volumes;
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use async_trait::async_trait;
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
-use futures::future::BoxFuture;
-use futures::{FutureExt, stream};
+use futures::stream;
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use self::grpc::{Code, Outcome, Requests, Status};
 use self::images::Images;
 use self::protobuf::{items, number};
 use self::sandboxes::{Ending, Vm};
-use crate::call::{Call, Head, Reply, bearer, reply};
-use crate::face::Face;
+use crate::api::Api;
+use crate::call::{Answer, Call, Head, Reply, bearer, reply};
 use crate::machine::User;
-use crate::options::Plan;
-use crate::world::{Locked, World, random_id};
+use crate::world::{World, random_id};
 use crate::{Sandbox, proxy};
-
-/// The Starter plan.
-pub(crate) const PLAN: Plan = Plan { max_sandboxes: "100", creates_per_second: "5", max_lifetime: "24h" };
 
 pub(crate) const QUIRKS: &[(&str, &str)] = &[
     ("late-task", "a sandbox is scheduled a moment after it is created"),
@@ -88,12 +85,12 @@ impl Modal {
     }
 
     fn all(&self) -> Vec<Arc<Vm>> {
-        self.sandboxes.locked().clone()
+        self.sandboxes.lock().clone()
     }
 
     /// By its own id, or its task's.
     fn find(&self, id: &str) -> Outcome<Arc<Vm>> {
-        let found = self.sandboxes.locked().iter().find(|vm| vm.id == id || vm.task == id).cloned();
+        let found = self.sandboxes.lock().iter().find(|vm| vm.id == id || vm.task == id).cloned();
         found.ok_or_else(|| Code::NotFound.because(format!("No Sandbox with ID '{id}' found")))
     }
 
@@ -102,13 +99,13 @@ impl Modal {
             self.world.now() + Duration::from_secs(if self.world.has_quirk("short-tokens") { 3 } else { 3600 });
         let claims = BASE64_URL_SAFE_NO_PAD.encode(json!({ "exp": expiry.as_second() }).to_string());
         let token = format!("e30.{claims}.{}", random_id(20));
-        self.tokens.locked().insert(token.clone(), (task.into(), expiry));
+        self.tokens.lock().insert(token.clone(), (task.into(), expiry));
         token
     }
 
     /// The task that a JWT is for.
     fn verify(&self, token: Option<&str>) -> Outcome<String> {
-        let known = token.and_then(|token| self.tokens.locked().get(token).cloned());
+        let known = token.and_then(|token| self.tokens.lock().get(token).cloned());
         let valid = known.filter(|(_, expiry)| *expiry > self.world.now());
         valid.map(|(task, _)| task).ok_or_else(|| Code::Unauthenticated.because("Invalid or expired token"))
     }
@@ -122,9 +119,10 @@ impl Modal {
         if ["x-modal-token-id", "x-modal-token-secret"].map(|name| head.header(name)) != TOKEN.map(Some) {
             return Err(Code::Unauthenticated.because("Token not found"));
         }
-        match ["SandboxListPage", "SandboxGetByName", "SandboxGetStatus"].contains(&rpc) {
-            true => self.verify(head.header("x-modal-auth-token")).map(drop),
-            false => Ok(()),
+        if ["SandboxListPage", "SandboxGetByName", "SandboxGetStatus"].contains(&rpc) {
+            self.verify(head.header("x-modal-auth-token")).map(drop)
+        } else {
+            Ok(())
         }
     }
 
@@ -166,28 +164,24 @@ impl Modal {
     }
 }
 
-impl Face for Modal {
+#[async_trait]
+impl Api for Modal {
     fn environment(&self) -> BTreeMap<&'static str, String> {
         let tokens = [("MODAL_TOKEN_ID", TOKEN[0].into()), ("MODAL_TOKEN_SECRET", TOKEN[1].into())];
         [("MODAL_SERVER_URL", self.world.url()), ("MODAL_SANDBOX_V2", "0".into())].into_iter().chain(tokens).collect()
     }
 
-    fn answer(self: Arc<Self>, call: Call) -> BoxFuture<'static, Reply> {
-        let answer = async move {
-            let head = call.head.clone();
-            match head.subdomain().and_then(proxy::port_and_name) {
-                Some((port, name)) => self.tunnel(port, name, call).await.unwrap_or_else(|| reply(502, "", "")),
-                None => {
-                    let reply = self.clone().serve(call).await.unwrap_or_else(Status::reply);
-                    if !self.world.has_quirk("warnings") {
-                        return reply;
-                    }
-                    let rpc = head.segments().pop().unwrap_or_default();
-                    grpc::with_warning(reply, &format!("{rpc} is deprecated"))
-                }
-            }
-        };
-        answer.boxed()
+    async fn answer(self: Arc<Self>, call: Call) -> Answer {
+        let head = call.head.clone();
+        if let Some((port, name)) = head.subdomain().and_then(proxy::port_and_name) {
+            return self.tunnel(port, name, call).await.ok_or_else(|| reply(502, "", ""));
+        }
+        let reply = self.clone().serve(call).await.unwrap_or_else(Status::reply);
+        if !self.world.has_quirk("warnings") {
+            return Ok(reply);
+        }
+        let rpc = head.segments().pop().unwrap_or_default();
+        Ok(grpc::with_warning(reply, &format!("{rpc} is deprecated")))
     }
 
     fn rate_limited(&self, _: &Call) -> Reply {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use clap::{Parser, ValueEnum};
 
-use crate::face::Face;
+use crate::api::Api;
 use crate::world::World;
 use crate::{daytona, e2b, modal, sprites};
 
@@ -22,18 +22,14 @@ pub enum Vendor {
     Modal,
 }
 
-/// The limits of a vendor's entry plan, each as it would be written on the command line.
-pub(crate) struct Plan {
-    pub(crate) max_sandboxes: &'static str,
-    pub(crate) creates_per_second: &'static str,
-    pub(crate) max_lifetime: &'static str,
+/// A flag's default for each vendor: the limit of E2B's Hobby plan, Daytona's and Modal's Starter plans, and
+/// Sprites' pay as you go.
+fn by_vendor(e2b: &'static str, daytona: &'static str, sprites: &'static str, modal: &'static str) -> [Preset; 4] {
+    [("vendor", "e2b", e2b), ("vendor", "daytona", daytona), ("vendor", "sprites", sprites), ("vendor", "modal", modal)]
 }
 
-/// A flag's default for each vendor.
-fn by_vendor(limit: fn(Plan) -> &'static str) -> [(&'static str, &'static str, &'static str); 4] {
-    [("e2b", e2b::PLAN), ("daytona", daytona::PLAN), ("sprites", sprites::PLAN), ("modal", modal::PLAN)]
-        .map(|(name, plan)| ("vendor", name, limit(plan)))
-}
+/// Another argument, a value of it, and the default that goes with that value.
+type Preset = (&'static str, &'static str, &'static str);
 
 impl Vendor {
     /// The name and meaning of each awkward behaviour that can be switched on.
@@ -46,7 +42,7 @@ impl Vendor {
         }
     }
 
-    pub(crate) fn face(self, world: Arc<World>) -> Arc<dyn Face> {
+    pub(crate) fn api(self, world: Arc<World>) -> Arc<dyn Api> {
         match self {
             Self::E2b => Arc::new(e2b::E2b::new(world)),
             Self::Daytona => Arc::new(daytona::Daytona::new(world)),
@@ -77,13 +73,13 @@ pub struct Options {
     #[arg(long, default_value_t = 0)]
     pub seed: u64,
     /// The most sandboxes that may run at once.
-    #[arg(long, required = false, default_value_ifs = by_vendor(|plan| plan.max_sandboxes))]
+    #[arg(long, required = false, default_value_ifs = by_vendor("20", "100", "3", "100"))]
     pub max_sandboxes: usize,
     /// The most creates in a second, or 0 for no limit.
-    #[arg(long, required = false, default_value_ifs = by_vendor(|plan| plan.creates_per_second))]
+    #[arg(long, required = false, default_value_ifs = by_vendor("1", "0", "10", "5"))]
     pub creates_per_second: usize,
     /// The longest that a sandbox may be given to live.
-    #[arg(long, required = false, default_value_ifs = by_vendor(|plan| plan.max_lifetime), value_parser = duration)]
+    #[arg(long, required = false, default_value_ifs = by_vendor("1h", "24h", "24h", "24h"), value_parser = duration)]
     pub max_lifetime: Duration,
     /// How long a deleted sandbox goes on counting against the account.
     #[arg(long, default_value = "0s", value_parser = duration)]
@@ -127,11 +123,10 @@ impl Options {
     }
 
     pub(crate) fn check(&self) -> io::Result<()> {
-        let (known, invalid) =
-            (self.vendor.quirks(), |message| Err(io::Error::new(io::ErrorKind::InvalidInput, message)));
-        if let Some(name) =
-            self.quirks.iter().find(|name| *name != "all" && known.iter().all(|(known, _)| known != name))
-        {
+        let invalid = |message| Err(io::Error::new(io::ErrorKind::InvalidInput, message));
+        let known = self.vendor.quirks();
+        let is_unknown = |name: &&String| *name != "all" && known.iter().all(|(known, _)| known != *name);
+        if let Some(name) = self.quirks.iter().find(is_unknown) {
             let list: String = known.iter().map(|(name, meaning)| format!("\n  {name}: {meaning}")).collect();
             return invalid(format!("there is no quirk {name:?}; there are `all`, and:{list}"));
         }

@@ -8,26 +8,23 @@ mod tasks;
 
 use std::collections::{BTreeMap, HashMap};
 use std::io;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use futures::FutureExt;
-use futures::future::BoxFuture;
+use async_trait::async_trait;
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use self::checkpoints::Checkpoint;
 use self::tasks::Tasks;
-use crate::call::{Answer, Call, Refused, Reply, bearer, json, settle, with_header};
-use crate::face::Face;
+use crate::api::Api;
+use crate::call::{Answer, Call, Reply, bearer, json, with_header};
 use crate::machine::{Disk, Machine};
-use crate::options::Plan;
-use crate::world::{Locked, World};
+use crate::world::World;
 use crate::{Sandbox, proxy};
 
-/// Pay as you go. Only sprites that are awake count, and none expires.
-pub(crate) const PLAN: Plan = Plan { max_sandboxes: "3", creates_per_second: "10", max_lifetime: "24h" };
 /// The plan's real rate. It holds wherever creates are limited at all.
 const CREATES_PER_MINUTE: usize = 10;
 
@@ -66,6 +63,7 @@ struct Sprite {
     tasks: Tasks,
 }
 
+#[derive(Default)]
 struct State {
     /// `None` once the sprite has been destroyed.
     disk: Option<Arc<Disk>>,
@@ -91,7 +89,7 @@ struct Awake {
 
 impl Drop for Awake {
     fn drop(&mut self) {
-        let mut state = self.sprite.state.locked();
+        let mut state = self.sprite.state.lock();
         (state.users, state.last_active) = (state.users - 1, self.world.now());
     }
 }
@@ -106,7 +104,9 @@ impl State {
     }
 
     fn switch_off(&mut self) {
-        self.machine.take().inspect(|machine| machine.switch_off());
+        if let Some(machine) = self.machine.take() {
+            machine.switch_off();
+        }
         self.is_awake = false;
     }
 
@@ -114,27 +114,35 @@ impl State {
     fn apply_rules(&self) {
         let rules = self.rules.as_array().map_or(&[][..], Vec::as_slice);
         let action = |domain| rules.iter().find(|rule| rule["domain"] == domain).map(|rule| rule["action"] == "allow");
-        self.machine
-            .iter()
-            .for_each(|machine| machine.set_online(action("localhost").or(action("*")).unwrap_or(rules.is_empty())));
+        if let Some(machine) = &self.machine {
+            machine.set_online(action("localhost").or(action("*")).unwrap_or(rules.is_empty()));
+        }
     }
 }
 
-fn error(status: u16, code: &str, message: impl AsRef<str>) -> Refused {
-    json(status, json!({ "error": code, "message": message.as_ref() })).into()
+fn error(status: u16, code: &str, message: impl AsRef<str>) -> Reply {
+    json(status, json!({ "error": code, "message": message.as_ref() }))
 }
 
-fn too_fast(code: &str) -> Refused {
+fn bad_request(message: impl AsRef<str>) -> Reply {
+    error(400, "bad_request", message)
+}
+
+fn not_found(message: &str) -> Reply {
+    error(404, "not_found", message)
+}
+
+fn too_fast(code: &str) -> Reply {
     let body =
         json!({ "error": code, "message": "slow down", "limit": 10, "window_seconds": 60, "retry_after_seconds": 1 });
-    with_header(json(429, body), "retry-after", "1").into()
+    with_header(json(429, body), "retry-after", "1")
 }
 
 fn count_awake(sprites: &BTreeMap<String, Arc<Sprite>>) -> usize {
-    sprites.values().filter(|sprite| sprite.state.locked().is_awake).count()
+    sprites.values().filter(|sprite| sprite.state.lock().is_awake).count()
 }
 
-fn internal(why: io::Error) -> Refused {
+fn internal(why: io::Error) -> Reply {
     error(500, "internal_error", why.to_string())
 }
 
@@ -144,60 +152,67 @@ impl Sprites {
     }
 
     fn find(&self, name: &str) -> Answer<Arc<Sprite>> {
-        self.sprites.locked().get(name).cloned().ok_or_else(|| error(404, "not_found", "sprite not found"))
+        self.sprites.lock().get(name).cloned().ok_or_else(|| not_found("sprite not found"))
     }
 
     fn next_session(&self) -> usize {
         self.sessions.fetch_add(1, Ordering::Relaxed) + 1
     }
 
-    fn too_many(&self, awake: usize) -> Refused {
+    fn too_many(&self, awake: usize) -> Reply {
         let body = json!({
             "error": "concurrent_sprite_limit_exceeded", "message": "too many sprites are running",
             "limit": self.world.options.max_sandboxes, "current_count": awake, "upgrade_available": true,
         });
-        json(429, body).into()
+        json(429, body)
     }
 
     /// Counts the sprite as awake, if the account has room.
     fn take_place(&self, sprite: &Sprite) -> Answer<()> {
-        let sprites = self.sprites.locked();
+        let sprites = self.sprites.lock();
         let awake = count_awake(&sprites);
-        let mut state = sprite.state.locked();
+        let mut state = sprite.state.lock();
         if !state.is_awake {
             if !self.world.has_room(awake) {
                 return Err(self.too_many(awake));
             }
-            state.machine.iter().for_each(|machine| machine.freeze(false));
+            if let Some(machine) = &state.machine {
+                machine.freeze(false);
+            }
         }
         (state.is_awake, state.last_active) = (true, self.world.now());
         Ok(())
     }
 
     async fn wake(&self, sprite: &Arc<Sprite>) -> Answer<Awake> {
-        let (_turn, gone) = (sprite.waking.lock().await, || error(404, "not_found", "sprite not found"));
+        let (_turn, gone) = (sprite.waking.lock().await, || not_found("sprite not found"));
         self.take_place(sprite)?;
         let (disk, running) = {
-            let state = sprite.state.locked();
+            let state = sprite.state.lock();
             (state.disk.clone().ok_or_else(gone)?, state.machine.clone())
         };
         let machine = match running {
             Some(machine) => machine,
             None => Arc::new(Machine::boot(&self.world, disk, None).await.map_err(internal)?),
         };
-        let mut state = sprite.state.locked();
+        let mut state = sprite.state.lock();
         state.disk.as_ref().ok_or_else(gone)?;
         (state.machine, state.users) = (Some(machine.clone()), state.users + 1);
         state.apply_rules();
         Ok(Awake { sprite: sprite.clone(), machine, world: self.world.clone() })
     }
+}
 
-    async fn route(&self, call: Call) -> Answer {
+#[async_trait]
+impl Api for Sprites {
+    async fn answer(self: Arc<Self>, call: Call) -> Answer {
         let is_member = bearer(&call.head) == Some(TOKEN);
         let refused = || error(401, "unauthorized", "authentication failed");
         if let Some(label) = call.head.subdomain() {
             let sprite = self.find(label.strip_suffix(&format!("-{ORGANISATION}")).unwrap_or_default())?;
-            (is_member || sprite.request["url_settings"]["auth"] == "public").then_some(()).ok_or_else(refused)?;
+            if !is_member && sprite.request["url_settings"]["auth"] != "public" {
+                return Err(refused());
+            }
             let forwarded = proxy::forward(&self.wake(&sprite).await?.machine, 8080, call).await;
             return forwarded.map_err(|_| error(502, "bad_gateway", "nothing is listening"));
         }
@@ -205,29 +220,22 @@ impl Sprites {
         match &segments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
             _ if !is_member => Err(refused()),
             ["v1", "sprites", path @ ..] => self.api(path, call).await,
-            _ => Err(error(404, "not_found", "no such route")),
+            _ => Err(not_found("no such route")),
         }
     }
-}
-
-impl Face for Sprites {
     fn environment(&self) -> BTreeMap<&'static str, String> {
         [("SPRITES_TOKEN", TOKEN.into()), ("SPRITES_API_URL", self.world.url()), ("SPRITES_CLIENT_SIGNALS", "0".into())]
             .into()
     }
 
-    fn answer(self: Arc<Self>, call: Call) -> BoxFuture<'static, Reply> {
-        async move { settle(self.route(call).await) }.boxed()
-    }
-
     fn rate_limited(&self, _: &Call) -> Reply {
-        *too_fast("rate_limited").0
+        too_fast("rate_limited")
     }
 
     fn tick(&self) {
-        let (now, sprites) = (self.world.now(), self.sprites.locked().clone());
+        let (now, sprites) = (self.world.now(), self.sprites.lock().clone());
         for sprite in sprites.values() {
-            let mut state = sprite.state.locked();
+            let mut state = sprite.state.lock();
             let idle_since = state.last_active.max(sprite.tasks.held_until(now));
             match &state.machine {
                 _ if state.users > 0 || sprite.waking.try_lock().is_err() => {}
@@ -244,15 +252,15 @@ impl Face for Sprites {
     fn sandboxes(&self) -> Vec<Sandbox> {
         let show = |(name, sprite): (&String, &Arc<Sprite>)| Sandbox {
             id: name.clone(),
-            state: sprite.state.locked().status().into(),
+            state: sprite.state.lock().status().into(),
             request: sprite.request.clone(),
         };
-        self.sprites.locked().iter().map(show).collect()
+        self.sprites.lock().iter().map(show).collect()
     }
 
     fn vanish(&self, name: &str) {
-        let sprite = self.sprites.locked().remove(name);
-        if let Some(mut state) = sprite.as_ref().map(|sprite| sprite.state.locked()) {
+        let sprite = self.sprites.lock().remove(name);
+        if let Some(mut state) = sprite.as_ref().map(|sprite| sprite.state.lock()) {
             state.switch_off();
             (state.disk, state.checkpoints) = (None, Vec::new());
         }

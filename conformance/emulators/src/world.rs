@@ -1,28 +1,17 @@
-//! What every face shares: the clock, the account's limits, and the counters.
+//! What every vendor's API shares: the clock, the account's limits, and the counters.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use serde::Serialize;
 use tempfile::TempDir;
 
 use crate::Options;
 use crate::faults::Faults;
-
-/// Locking that outlives a panic elsewhere.
-pub(crate) trait Locked<T> {
-    fn locked(&self) -> MutexGuard<'_, T>;
-}
-
-impl<T> Locked<T> for Mutex<T> {
-    fn locked(&self) -> MutexGuard<'_, T> {
-        self.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
 
 /// What an emulator has served.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
@@ -43,7 +32,7 @@ pub struct Traffic {
 }
 
 /// One request and its reply.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct Recorded {
     /// Its method.
@@ -105,7 +94,7 @@ impl World {
 
     /// Adds a line to the service's request log.
     pub(crate) fn log(&self, line: impl Into<String>) {
-        self.log.locked().push(line.into());
+        self.log.lock().push(line.into());
     }
 
     /// Browsers and curl take every name under this for the emulator.
@@ -126,35 +115,39 @@ impl World {
     }
 
     pub(crate) fn now(&self) -> Timestamp {
-        Timestamp::now() + *self.ahead.locked()
+        Timestamp::now() + *self.ahead.lock()
     }
 
     pub(crate) fn advance(&self, time: Duration) {
-        *self.ahead.locked() += time;
+        *self.ahead.lock() += time;
     }
 
     /// Whether there is room for one more beside `running`.
     pub(crate) fn has_room(&self, running: usize) -> bool {
-        let (now, mut deleting) = (self.now(), self.deleting.locked());
+        let (now, mut deleting) = (self.now(), self.deleting.lock());
         deleting.retain(|&until| until > now);
         running + deleting.len() < self.options.max_sandboxes
     }
 
     /// Counts a create against the account, unless it is refused.
     pub(crate) fn admit(&self, running: usize) -> Result<(), Limit> {
-        let (now, mut creates) = (self.now(), self.creates.locked());
+        let (now, mut creates) = (self.now(), self.creates.lock());
         creates.retain(|&time| time + Duration::from_secs(1) > now);
         if (1..=creates.len()).contains(&self.options.creates_per_second) {
             return Err(Limit::Rate);
         }
         creates.push_back(now);
-        self.has_room(running).then(|| self.traffic.locked().created += 1).ok_or(Limit::Count)
+        if !self.has_room(running) {
+            return Err(Limit::Count);
+        }
+        self.traffic.lock().created += 1;
+        Ok(())
     }
 
     /// Notes a delete, and returns when it will be complete.
     pub(crate) fn release(&self) -> Timestamp {
         let until = self.now() + self.options.delete_time;
-        self.deleting.locked().push(until);
+        self.deleting.lock().push(until);
         until
     }
 

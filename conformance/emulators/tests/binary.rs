@@ -50,5 +50,5 @@ fn it_prints_its_variables_isolates_its_sandboxes_and_leaves_nothing() {
 
 #[test]
 fn an_unknown_quirk_lists_the_known_ones() {
-    Ran::from(Command::new(EMULATOR).args(["e2b", "--quirk", "nope"])).exits(2).says(["\"nope\"", "old-envd"]);
+    Ran::from(Command::new(EMULATOR).args(["e2b", "--quirk", "nope"])).exits(2).says(["\"nope\"", "old-server"]);
 }

@@ -4,14 +4,14 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::{Daytona, detailed_error, error};
-use crate::call::{Answer, Refused};
+use super::{Daytona, bad_request, detailed_error, error};
+use crate::call::{Answer, Reply};
 
 /// Daytona sets this for each organization, and does not publish it.
 const MAX_PERSISTENT: usize = 20;
 const OUT_OF_CAPACITY_FOR: Duration = Duration::from_secs(600);
 
-pub(super) fn limit_exceeded(limit: &str) -> Refused {
+pub(super) fn limit_exceeded(limit: &str) -> Reply {
     detailed_error(429, "LIMIT_EXCEEDED", &format!("the organization has reached {limit}"), json!({ "limit": limit }))
 }
 
@@ -44,16 +44,14 @@ impl Daytona {
         let needed = format!("{action}:{resource}");
         // Whoever may write or delete may also read.
         let grants = |held: &&str| *held == needed || (action == "read" && held.ends_with(resource));
-        match self.permissions().iter().any(grants) {
-            true => Ok(()),
-            false => Err(error(403, "FORBIDDEN", "access denied")),
-        }
+        if self.permissions().iter().any(grants) { Ok(()) } else { Err(error(403, "FORBIDDEN", "access denied")) }
     }
 
     pub(super) fn check_wallet(&self) -> Answer<()> {
-        match self.world.has_quirk("empty-wallet") {
-            true => Err(error(402, "INSUFFICIENT_BALANCE", "the organization's balance is too low")),
-            false => Ok(()),
+        if self.world.has_quirk("empty-wallet") {
+            Err(error(402, "INSUFFICIENT_BALANCE", "the organization's balance is too low"))
+        } else {
+            Ok(())
         }
     }
 
@@ -61,7 +59,7 @@ impl Daytona {
     pub(super) fn check_account(&self, request: &Value) -> Answer<()> {
         self.check_wallet()?;
         if request["gpu"].as_u64() > Some(1) && !self.world.has_quirk("paid-plan") {
-            return Err(error(400, "BAD_REQUEST", "gpu is above the plan's limit of 1"));
+            return Err(bad_request("gpu is above the plan's limit of 1"));
         }
         if request["persistent"] == true {
             self.check_persistence()?;
@@ -75,12 +73,13 @@ impl Daytona {
 
     fn check_persistence(&self) -> Answer<()> {
         if self.world.has_quirk("no-pausing") {
-            return Err(error(400, "BAD_REQUEST", "linux sandboxes cannot be persistent"));
+            return Err(bad_request("linux sandboxes cannot be persistent"));
         }
         let held = self.all().iter().filter(|vm| vm.request["persistent"] == true && !vm.is_deleted()).count();
-        match held >= MAX_PERSISTENT || self.world.has_quirk("no-persistent-room") {
-            true => Err(limit_exceeded("max_persistent_vms")),
-            false => Ok(()),
+        if held >= MAX_PERSISTENT || self.world.has_quirk("no-persistent-room") {
+            Err(limit_exceeded("max_persistent_vms"))
+        } else {
+            Ok(())
         }
     }
 }

@@ -6,28 +6,21 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use super::{Daytona, SEARCH_LAG, Vm, error};
+use super::{Daytona, SEARCH_LAG, Vm, bad_request, error, not_found};
 use crate::call::{Answer, Call, Head, json, merged, pairs};
-use crate::world::{Locked, newest_first};
+use crate::world::newest_first;
 
 const RESERVED_PORTS: [u16; 3] = [2280, 2281, 22220];
 
 impl Daytona {
     pub(super) async fn control(&self, path: &[&str], mut call: Call) -> Answer {
-        let body = call.json().await.ok_or_else(|| error(400, "BAD_REQUEST", "the body is not a JSON object"))?;
+        let body = call.json().await.ok_or_else(|| bad_request("the body is not a JSON object"))?;
         let head = &call.head;
         // The audit log has each call, and a sandbox's record its labels and variables.
         self.world.log(body.to_string());
         self.authorize(head.method(), path)?;
         match (head.method(), path) {
-            ("GET", ["api-keys", "current"]) => Ok(json(
-                200,
-                json!({
-                    "id": "key_1", "name": "emulated", "created_at": self.world.now(), "project_id": "prj_1", "sync_to_v0": true,
-                    "project_permissions": self.permissions(),
-                    "context": { "org_id": "org_1", "org_name": "emulated", "project_name": "default" },
-                }),
-            )),
+            ("GET", ["api-keys", "current"]) => Ok(json(200, self.describe_key())),
             ("POST", ["sandboxes"]) => self.create(body, head.header("idempotency-key"), false).await,
             ("POST", ["sandboxes", "gpu"]) => self.create(body, head.header("idempotency-key"), true).await,
             ("GET", ["sandboxes"]) if self.world.has_quirk("no-search") => self.list(head, false),
@@ -40,10 +33,8 @@ impl Daytona {
                 let found: Vec<_> =
                     head.query("ids").unwrap_or_default().split(',').filter_map(|id| self.find(id).ok()).collect();
                 let described = futures::future::join_all(found.iter().map(|vm| self.wait(vm, head))).await;
-                Ok(json(
-                    200,
-                    json!({ "sandboxes": described.into_iter().map(|one| merged(one, json!({ "labels": null }))).collect::<Value>() }),
-                ))
+                let unlabelled = described.into_iter().map(|one| merged(one, json!({ "labels": null })));
+                Ok(json(200, json!({ "sandboxes": Value::from_iter(unlabelled) })))
             }
             ("GET", ["sandboxes", id]) => Ok(json(200, self.wait(&*self.find(id)?, head).await)),
             ("DELETE", ["sandboxes", id]) => {
@@ -53,8 +44,16 @@ impl Daytona {
             }
             (method, ["sandboxes", id, rest @ ..]) => self.act(method, &self.find(id)?, rest, &body).await,
             (method, ["images", rest @ ..]) => self.images(method, rest, head, &body).await,
-            _ => Err(error(404, "NOT_FOUND", "no such route")),
+            _ => Err(not_found("no such route")),
         }
+    }
+
+    fn describe_key(&self) -> Value {
+        json!({
+            "id": "key_1", "name": "emulated", "created_at": self.world.now(), "project_id": "prj_1",
+            "sync_to_v0": true, "project_permissions": self.permissions(),
+            "context": { "org_id": "org_1", "org_name": "emulated", "project_name": "default" },
+        })
     }
 
     pub(super) fn describe(&self, vm: &Vm) -> Value {
@@ -76,8 +75,7 @@ impl Daytona {
 
     /// A long poll. It also ends at any state from which the sandbox will not get there by itself.
     async fn wait(&self, vm: &Vm, head: &Head) -> Value {
-        let deadline = Instant::now()
-            + Duration::from_millis(head.query("timeout_ms").and_then(|time| time.parse().ok()).unwrap_or(0));
+        let deadline = Instant::now() + Duration::from_millis(head.number("timeout_ms", 0));
         let is_there = || match (vm.life().status, head.query("wait"), head.query("wait_exact")) {
             (status, _, Some(wanted)) => status == wanted,
             (status, Some(wanted), _) => {
@@ -93,14 +91,16 @@ impl Daytona {
 
     /// Search shows the past: it misses new sandboxes, and has deleted ones as running.
     fn list(&self, head: &Head, is_search: bool) -> Answer {
-        let labels =
-            head.query("labels").filter(|_| is_search).map_or(Ok(Value::Null), |text| serde_json::from_str(&text));
-        let labels = pairs(&labels.map_err(|_| error(400, "BAD_REQUEST", "labels must be a JSON object"))?);
+        let labels = match head.query("labels") {
+            Some(text) if is_search => serde_json::from_str(&text),
+            _ => Ok(Value::Null),
+        };
+        let labels = pairs(&labels.map_err(|_| bad_request("labels must be a JSON object"))?);
         let then = self.world.now() - if is_search { SEARCH_LAG } else { Duration::ZERO };
         let entry = |vm: Arc<Vm>| {
             let was_there = vm.created <= then && (!vm.is_deleted() || vm.life().since > then);
-            let (key, status) =
-                (newest_first(vm.created, &vm.id), if vm.is_deleted() { "running" } else { vm.life().status });
+            let key = newest_first(vm.created, &vm.id);
+            let status = if vm.is_deleted() { "running" } else { vm.life().status };
             let matches = labels.iter().all(|(key, value)| vm.request["labels"][key] == **value);
             (was_there && matches)
                 .then(|| (key.clone(), merged(self.describe(&vm), json!({ "cursor": key, "status": status }))))
@@ -110,7 +110,7 @@ impl Daytona {
     }
 
     pub(super) fn page(&self, field: &str, entries: Vec<(String, Value)>, head: &Head) -> Answer<Value> {
-        let limit = head.query("limit").and_then(|limit| limit.parse().ok()).unwrap_or(100usize).clamp(1, 200);
+        let limit = head.number("limit", 100usize).clamp(1, 200);
         // Only a search counts what it has found.
         let is_search = head.segments().last().is_some_and(|last| last == "search");
         let total = if is_search { json!({ "total": entries.len(), "total_relation": "eq" }) } else { Value::Null };
@@ -127,20 +127,18 @@ impl Daytona {
         let seconds = |field: &str, default| Duration::from_secs(body[field].as_u64().unwrap_or(default));
         let port = |text: &str| {
             let port = text.parse().ok().filter(|port| !RESERVED_PORTS.contains(port));
-            port.ok_or_else(|| error(400, "BAD_REQUEST", format!("port {text} is reserved or invalid")))
+            port.ok_or_else(|| bad_request(format!("port {text} is reserved or invalid")))
         };
         let link = |port, name: &str| format!("http://{port}-{name}.{}/", self.world.domain());
         match (method, path) {
             ("POST", ["access-token"]) => {
                 let (token, expiry) = self.mint(vm, None, seconds("ttl_seconds", 3600).min(Duration::from_secs(86400)));
-                Ok(json(
-                    201,
-                    json!({ "access_token": token, "expires_at": expiry, "operations": ["toolbox"], "token_type": "Bearer" }),
-                ))
+                let minted = json!({ "access_token": token, "expires_at": expiry, "operations": ["toolbox"] });
+                Ok(json(201, merged(minted, json!({ "token_type": "Bearer" }))))
             }
             ("PATCH", ["lifecycle-policy"]) => {
                 if let Some(timeout) = self.timeout(body, is_persistent)? {
-                    let mut life = vm.life.locked();
+                    let mut life = vm.life.lock();
                     (life.timeout, life.timeout_at) = (timeout, now + timeout);
                 }
                 Ok(json(200, json!({ "id": vm.id, "lifecycle_policy": self.describe(vm)["lifecycle_policy"] })))
@@ -163,36 +161,25 @@ impl Daytona {
                 Ok(accepted(vm))
             }
             ("POST", ["images"]) => self.capture(vm, body).await,
-            ("PUT", ["ports", text]) => {
-                let (port, is_public) = (port(text)?, body["public"] == true);
-                vm.ports.locked().insert(port, is_public);
-                Ok(json(
-                    200,
-                    json!({ "port": port, "public": is_public, "url": link(port, &vm.id), "created_at": now }),
-                ))
-            }
-            ("GET", ["ports", text]) => {
+            ("PUT" | "GET", ["ports", text]) => {
                 let port = port(text)?;
-                let is_public = vm
-                    .ports
-                    .locked()
-                    .get(&port)
-                    .copied()
-                    .ok_or_else(|| error(404, "NOT_FOUND", "the port is not exposed"))?;
-                Ok(json(
-                    200,
-                    json!({ "port": port, "public": is_public, "url": link(port, &vm.id), "created_at": now }),
-                ))
+                let mut ports = vm.ports.lock();
+                if method == "PUT" {
+                    ports.insert(port, body["public"] == true);
+                }
+                let is_public = ports.get(&port).ok_or_else(|| not_found("the port is not exposed"))?;
+                let url = link(port, &vm.id);
+                Ok(json(200, json!({ "port": port, "public": is_public, "url": url, "created_at": now })))
             }
             ("POST", ["ports", text, "signed-preview-urls"]) => {
                 let (port, life) = (port(text)?, seconds("expires_in_seconds", 60));
                 if !(1..=7 * 86400).contains(&life.as_secs()) {
-                    return Err(error(400, "BAD_REQUEST", "expires_in_seconds must be from 1 to 604800"));
+                    return Err(bad_request("expires_in_seconds must be from 1 to 604800"));
                 }
                 let (token, expiry) = self.mint(vm, Some(port), life);
                 Ok(json(201, json!({ "url": link(port, &token), "token": token, "expires_at": expiry })))
             }
-            _ => Err(error(404, "NOT_FOUND", "no such route")),
+            _ => Err(not_found("no such route")),
         }
     }
 }

@@ -9,10 +9,10 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::{Daytona, Vm, error};
+use super::{Daytona, Vm, bad_request, error, internal, not_found};
 use crate::call::{Answer, Head, empty, json, merged};
 use crate::machine::Disk;
-use crate::world::{Locked, World, random_id};
+use crate::world::{World, random_id};
 
 const BUILD_TIME: Duration = Duration::from_millis(100);
 /// A sandbox may name one of these, but an image may not.
@@ -48,10 +48,12 @@ impl Image {
     }
 
     fn status(&self, now: Timestamp) -> &'static str {
-        match self.reference.starts_with("missing:") {
-            _ if now < self.created + BUILD_TIME => "building",
-            true => "failed",
-            false => "ready",
+        if now < self.created + BUILD_TIME {
+            "building"
+        } else if self.reference.starts_with("missing:") {
+            "failed"
+        } else {
+            "ready"
         }
     }
 
@@ -69,8 +71,8 @@ impl Image {
 
 impl Daytona {
     fn find_image(&self, name: &str) -> Answer<Image> {
-        let found = self.images.locked().iter().find(|image| image.is_called(name)).cloned();
-        found.ok_or_else(|| error(404, "NOT_FOUND", format!("image `{name}` not found")))
+        let found = self.images.lock().iter().find(|image| image.is_called(name)).cloned();
+        found.ok_or_else(|| not_found(format!("image `{name}` not found")))
     }
 
     /// An image that a sandbox can start from.
@@ -80,7 +82,7 @@ impl Daytona {
     }
 
     fn add(&self, image: Image) -> Answer {
-        let (mut images, id) = (self.images.locked(), image.id.clone());
+        let (mut images, id) = (self.images.lock(), image.id.clone());
         if image.name.as_ref().is_some_and(|name| images.iter().any(|known| known.is_called(name))) {
             return Err(error(409, "IMAGE_NAME_TAKEN", "an image has that name"));
         }
@@ -90,7 +92,7 @@ impl Daytona {
 
     pub(super) async fn capture(&self, vm: &Vm, body: &Value) -> Answer {
         let disk = vm.life().disk.ok_or_else(|| error(409, "SANDBOX_NOT_RUNNING", "the sandbox has no disk"))?;
-        let disk = disk.copy().await.map_err(|why| error(500, "INTERNAL", why.to_string()))?;
+        let disk = disk.copy().await.map_err(internal)?;
         self.add(Image { disk: Some(Arc::new(disk)), ..Image::new(body["name"].as_str(), "", self.world.now()) })
     }
 
@@ -99,11 +101,13 @@ impl Daytona {
             ("POST", []) => {
                 self.check_wallet()?;
                 if let Some(group) = body["region_id"].as_str().filter(|region| REGION_GROUPS.contains(region)) {
-                    return Err(error(400, "BAD_REQUEST", format!("`{group}` is a group of regions")));
+                    return Err(bad_request(format!("`{group}` is a group of regions")));
                 }
-                let reference = body["source"]["ref"].as_str().filter(|_| body["source"]["type"] == "registry");
-                let reference =
-                    reference.ok_or_else(|| error(400, "BAD_REQUEST", "the emulator imports only from a registry"))?;
+                let (Some("registry"), Some(reference)) =
+                    (body["source"]["type"].as_str(), body["source"]["ref"].as_str())
+                else {
+                    return Err(bad_request("the emulator imports only from a registry"));
+                };
                 self.add(Image::new(body["name"].as_str(), reference, self.world.now()))
             }
             ("GET", []) if !self.world.has_quirk("no-search") => Err(error(410, "GONE", "use /images/search")),
@@ -114,7 +118,7 @@ impl Daytona {
                 let entry = |image: &Image| {
                     (image.id.clone(), merged(image.describe(self.world.now()), json!({ "cursor": image.id })))
                 };
-                let entries = self.images.locked().iter().map(entry).collect();
+                let entries = self.images.lock().iter().map(entry).collect();
                 Ok(json(200, self.page("images", entries, head)?))
             }
             ("GET", [name]) => {
@@ -126,10 +130,10 @@ impl Daytona {
             }
             ("DELETE", [name]) => {
                 self.find_image(name)?;
-                self.images.locked().retain(|image| !image.is_called(name));
+                self.images.lock().retain(|image| !image.is_called(name));
                 Ok(empty(204))
             }
-            _ => Err(error(404, "NOT_FOUND", "no such route")),
+            _ => Err(not_found("no such route")),
         }
     }
 }

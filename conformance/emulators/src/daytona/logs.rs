@@ -108,10 +108,10 @@ impl Process {
             let signals = [(1, "SIGHUP"), (2, "SIGINT"), (13, "SIGPIPE"), (15, "SIGTERM")];
             let signal =
                 signals.iter().find(|(number, _)| status.signal() == Some(*number)).map_or("SIGKILL", |(_, name)| name);
-            let end = status.code().map_or(
-                json!({ "reason": "signaled", "signal": signal }),
-                |code| json!({ "reason": "exited", "exitCode": code }),
-            );
+            let end = match status.code() {
+                Some(code) => json!({ "reason": "exited", "exitCode": code }),
+                None => json!({ "reason": "signaled", "signal": signal }),
+            };
             watched.log.send_modify(|log| _ = log.end.get_or_insert((end, world.now())));
             if !is_drained {
                 pump.await;
@@ -141,11 +141,8 @@ impl Process {
     }
 
     fn keep_logs(&self) -> &str {
-        self.request["keepLogs"].as_str().unwrap_or(if self.request["name"].is_null() {
-            "on_exit_ttl"
-        } else {
-            "until_cleanup"
-        })
+        let default = if self.request["name"].is_null() { "on_exit_ttl" } else { "until_cleanup" };
+        self.request["keepLogs"].as_str().unwrap_or(default)
     }
 
     pub(super) fn record(&self) -> Value {
@@ -183,22 +180,16 @@ impl Process {
             process.log.subscribe().wait_for(|log| log.last() > after || log.end.is_some()).await.ok()?;
             let record = (!has_told && process.has_ended()).then(|| process.record());
             let log = process.log.borrow();
+            let eviction = || json!({ "message": "output was evicted", "firstAvailableCursor": cursor(log.dropped) });
             let (name, data, after) = match record {
-                _ if after < log.dropped => (
-                    "warning",
-                    json!({ "message": "output was evicted", "firstAvailableCursor": cursor(log.dropped) }),
-                    log.dropped,
-                ),
+                _ if after < log.dropped => ("warning", eviction(), log.dropped),
                 Some(record) if is_state_early || after >= log.last() => ("state", record, after),
                 _ if after < log.last() => ("log", log.frame(after + 1, is_base64), after + 1),
                 _ => ("eof", json!({}), after),
             };
             drop(log);
-            let event = format!(
-                "id: {}\nevent: {name}\ndata: {}\n\n",
-                cursor(after),
-                merged(data, json!({ "cursor": cursor(after) }))
-            );
+            let data = merged(data, json!({ "cursor": cursor(after) }));
+            let event = format!("id: {}\nevent: {name}\ndata: {data}\n\n", cursor(after));
             Some((Ok(event.into()), (name != "eof").then_some((process, after, has_told || name == "state"))))
         };
         futures::stream::unfold(Some((self, after, false)), next)

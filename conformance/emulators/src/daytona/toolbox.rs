@@ -13,16 +13,15 @@ use tokio::io::AsyncWriteExt;
 use tokio_util::io::ReaderStream;
 
 use super::logs::{Process, parse_cursor};
-use super::{Daytona, Vm, error};
-use crate::call::{Answer, Call, Head, Refused, empty, json, merged, pairs, streamed, strings};
+use super::{Daytona, Vm, bad_request, detailed_error, error, not_found};
+use crate::call::{Answer, Call, Head, Reply, empty, json, merged, pairs, streamed, strings};
 use crate::machine::Machine;
-use crate::world::Locked;
 
 fn size(terminal: &Value) -> (u16, u16) {
     (terminal["rows"].as_u64().unwrap_or(24) as u16, terminal["cols"].as_u64().unwrap_or(80) as u16)
 }
 
-fn file_error(why: io::Error) -> Refused {
+fn file_error(why: io::Error) -> Reply {
     match why.kind() {
         io::ErrorKind::NotFound => error(404, "FILE_NOT_FOUND", why.to_string()),
         io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem => {
@@ -34,27 +33,26 @@ fn file_error(why: io::Error) -> Refused {
 
 /// Waits for the end for as long as the query's parameter says.
 async fn wait(process: &Process, head: &Head, parameter: &str) {
-    let limit = Duration::from_millis(head.query(parameter).and_then(|time| time.parse().ok()).unwrap_or(0));
+    let limit = Duration::from_millis(head.number(parameter, 0));
     let mut log = process.log.subscribe();
     tokio::time::timeout(limit, log.wait_for(|log| log.end.is_some())).await.ok();
 }
 
 impl Daytona {
     pub(super) async fn toolbox(&self, vm: &Vm, path: &[&str], mut call: Call) -> Answer {
-        let machine = vm.life().machine.filter(|_| vm.life().status == "running");
-        let machine = machine.ok_or_else(|| error(409, "SANDBOX_NOT_RUNNING", "the sandbox is not running"))?;
+        let super::Life { status: "running", machine: Some(machine), .. } = vm.life() else {
+            return Err(error(409, "SANDBOX_NOT_RUNNING", "the sandbox is not running"));
+        };
         let head = &call.head.clone();
         if let ["files", action] = path {
             let path = head.query("path").filter(|path| path.starts_with('/'));
             let path = path.ok_or_else(|| error(400, "INVALID_FILE_PATH", "the path must be absolute"))?;
             if (head.method(), *action) == ("GET", "download") {
-                return Ok(streamed(
-                    "application/octet-stream",
-                    ReaderStream::new(machine.open(&path).await.map_err(file_error)?),
-                ));
+                let file = machine.open(&path).await.map_err(file_error)?;
+                return Ok(streamed("application/octet-stream", ReaderStream::new(file)));
             }
             let part = call.form_file().await.filter(|_| *action == "upload");
-            let part = part.ok_or_else(|| error(400, "BAD_REQUEST", "there is no part named `file`"))?;
+            let part = part.ok_or_else(|| bad_request("there is no part named `file`"))?;
             return machine.write(&path, part.map_err(io::Error::other)).await.map(|_| empty(200)).map_err(file_error);
         }
         let body =
@@ -65,14 +63,14 @@ impl Daytona {
                 let is_wanted =
                     |process: &&Arc<Process>| head.query("name").is_none_or(|name| process.request["name"] == name);
                 let items: Value =
-                    vm.processes.locked().iter().filter(is_wanted).map(|process| process.record()).collect();
+                    vm.processes.lock().iter().filter(is_wanted).map(|process| process.record()).collect();
                 Ok(json(200, json!({ "items": items })))
             }
             (method, ["processes", id, rest @ ..]) => {
                 let is_it = |process: &&Arc<Process>| {
                     process.id == *id || (process.request["name"] == *id && !process.has_ended())
                 };
-                let process = vm.processes.locked().iter().find(is_it).cloned();
+                let process = vm.processes.lock().iter().find(is_it).cloned();
                 let process = process.ok_or_else(|| error(404, "PROCESS_NOT_FOUND", "process not found"))?;
                 match (method, rest) {
                     ("GET", []) => Ok(json(200, process.record())),
@@ -84,10 +82,10 @@ impl Daytona {
                     }
                     ("POST", _) if process.has_ended() => Err(error(409, "PROCESS_TERMINAL", "the process has ended")),
                     ("POST", [action]) => act(&machine, &process, action, &body).await.map(|()| empty(204)),
-                    _ => Err(error(404, "NOT_FOUND", "no such route")),
+                    _ => Err(not_found("no such route")),
                 }
             }
-            _ => Err(error(404, "NOT_FOUND", "no such route")),
+            _ => Err(not_found("no such route")),
         }
     }
 
@@ -97,10 +95,10 @@ impl Daytona {
         let argv = match (strings(&request["argv"]), request["shellCommand"].as_str()) {
             (argv, None) if !argv.is_empty() => argv,
             (argv, Some(line)) if argv.is_empty() => ["bash", "-c", line].map(String::from).into(),
-            _ => return Err(error(400, "BAD_REQUEST", "exactly one of argv and shellCommand is required")),
+            _ => return Err(bad_request("exactly one of argv and shellCommand is required")),
         };
         let has_name = |process: &Arc<Process>| process.request["name"] == request["name"] && !process.has_ended();
-        if request["name"].is_string() && vm.processes.locked().iter().any(has_name) {
+        if request["name"].is_string() && vm.processes.lock().iter().any(has_name) {
             return Err(error(409, "NAME_CONFLICT", "a running process has that name"));
         }
         let mut spawn = machine.command(argv);
@@ -110,7 +108,7 @@ impl Daytona {
         (spawn.has_stdin, spawn.own_session, spawn.piece) = (request["stdin"] == "open", true, 64 * 1024);
         let child = machine.spawn(spawn).await.map_err(|why| error(400, "PROCESS_START_FAILED", why.to_string()))?;
         let process = Process::watch(child, request, self.world.clone());
-        vm.processes.locked().push(process.clone());
+        vm.processes.lock().push(process.clone());
         if head.query("waitMs").is_some() {
             wait(&process, head, "waitMs").await;
         }
@@ -124,19 +122,12 @@ impl Daytona {
         let is_base64 = head.query("encoding").as_deref() == Some("base64");
         if head.query("follow").as_deref() == Some("true") {
             let most = if self.world.has_quirk("short-streams") { 20 } else { usize::MAX };
-            return Ok(streamed(
-                "text/event-stream",
-                process.follow(after, is_base64, self.world.has_quirk("late-frames")).take(most),
-            ));
+            let events = process.follow(after, is_base64, self.world.has_quirk("late-frames"));
+            return Ok(streamed("text/event-stream", events.take(most)));
         }
-        Ok(match process.page(after, is_base64) {
-            Ok(page) => json(200, page),
-            Err(first) => json(
-                409,
-                json!({
-                    "code": "CURSOR_EXPIRED", "message": "output was evicted", "source": "DAYTONA_DAEMON", "firstAvailableCursor": first,
-                }),
-            ),
+        process.page(after, is_base64).map(|page| json(200, page)).map_err(|first| {
+            let details = json!({ "source": "DAYTONA_DAEMON", "firstAvailableCursor": first });
+            detailed_error(409, "CURSOR_EXPIRED", "output was evicted", details)
         })
     }
 }
@@ -146,16 +137,18 @@ async fn act(machine: &Machine, process: &Process, action: &str, body: &Value) -
         "stdin" => {
             let text = body["data"].as_str().unwrap_or_default();
             let bytes = if body["encoding"] == "base64" { BASE64_STANDARD.decode(text) } else { Ok(text.into()) };
-            let bytes = bytes.map_err(|why| error(400, "BAD_REQUEST", why.to_string()))?;
+            let bytes = bytes.map_err(|why| bad_request(why.to_string()))?;
             let (mut stdin, closed) = (process.stdin.lock().await, || error(409, "STDIN_CLOSED", "stdin is closed"));
             stdin.as_mut().ok_or_else(closed)?.write_all(&bytes).await.map_err(|_| closed())?;
-            stdin.take_if(|_| body["eof"] == true && process.terminal.is_none());
+            if body["eof"] == true && process.terminal.is_none() {
+                *stdin = None;
+            }
         }
         "resize" => process.terminal.iter().for_each(|terminal| terminal.resize(size(body))),
         "signals" => {
             machine.signal(-process.pid, if body["signal"] == "SIGKILL" { Signal::KILL } else { Signal::TERM })
         }
-        _ => return Err(error(404, "NOT_FOUND", "no such route")),
+        _ => return Err(not_found("no such route")),
     }
     Ok(())
 }

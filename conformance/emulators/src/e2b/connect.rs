@@ -1,18 +1,16 @@
 //! The Connect protocol's envelopes and errors, in its JSON form.
 
-use bytes::{Buf, Bytes, BytesMut};
+use bytes::Bytes;
 use futures::TryStreamExt;
 use serde_json::{Value, json};
 
-use crate::call::{Call, Refused, json, reply};
+use crate::call::{self, Pieces, Reply, json, reply};
 
 pub(super) const STREAM: &str = "application/connect+json";
-const HEADER: usize = 5;
 const END_OF_STREAM: u8 = 2;
 
 fn envelope(flags: u8, message: &Value) -> Bytes {
-    let json = message.to_string();
-    [&[flags][..], &(json.len() as u32).to_be_bytes(), json.as_bytes()].concat().into()
+    call::envelope(flags, message.to_string().as_bytes())
 }
 
 pub(super) fn message(message: &Value) -> Bytes {
@@ -45,13 +43,13 @@ impl Failed {
     }
 
     /// The whole reply to a streaming call, whose status is 200 whatever has happened.
-    pub(super) fn in_stream(self) -> Refused {
-        reply(200, STREAM, self.ending()).into()
+    pub(super) fn in_stream(self) -> Reply {
+        reply(200, STREAM, self.ending())
     }
 }
 
 /// The reply to a unary call.
-impl From<Failed> for Refused {
+impl From<Failed> for Reply {
     fn from(failed: Failed) -> Self {
         let status = match failed.code {
             "invalid_argument" | "failed_precondition" => 400,
@@ -59,7 +57,7 @@ impl From<Failed> for Refused {
             "unimplemented" => 501,
             _ => 500,
         };
-        json(status, failed.body()).into()
+        json(status, failed.body())
     }
 }
 
@@ -67,31 +65,8 @@ pub(super) fn parse(bytes: &[u8]) -> Result<Value, Failed> {
     serde_json::from_slice(bytes).map_err(|why| Failed::new("invalid_argument", format!("unmarshal message: {why}")))
 }
 
-/// The messages of a streaming call, each as soon as it has come whole.
-pub(super) struct Messages {
-    call: Call,
-    unread: BytesMut,
-}
-
-impl Messages {
-    pub(super) fn new(call: Call) -> Self {
-        Self { call, unread: BytesMut::new() }
-    }
-
-    pub(super) async fn next(&mut self) -> Result<Option<Value>, Failed> {
-        loop {
-            if let [0, a, b, c, d, ref rest @ ..] = self.unread[..]
-                && let length = u32::from_be_bytes([a, b, c, d]) as usize
-                && length <= rest.len()
-            {
-                self.unread.advance(HEADER);
-                return parse(&self.unread.split_to(length)).map(Some);
-            }
-            match self.call.body.try_next().await {
-                Ok(Some(piece)) => self.unread.extend_from_slice(&piece),
-                Ok(None) if self.unread.is_empty() => return Ok(None),
-                _ => return Err(Failed::new("invalid_argument", "protocol error: incomplete envelope")),
-            }
-        }
-    }
+/// The next of the [messages](call::messages) of a streaming call.
+pub(super) async fn next(messages: &mut Pieces) -> Result<Option<Value>, Failed> {
+    let incomplete = |_| Failed::new("invalid_argument", "protocol error: incomplete envelope");
+    messages.try_next().await.map_err(incomplete)?.map(|message| parse(&message)).transpose()
 }

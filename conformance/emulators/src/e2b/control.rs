@@ -8,9 +8,9 @@ use serde_json::{Value, json};
 
 use super::templates::TEAM;
 use super::{E2b, KEY, Life, Vm, coded_error, error};
+use crate::api::Api;
 use crate::call::{Answer, Call, Head, empty, json, merged, with_header};
-use crate::face::Face;
-use crate::world::{Locked, newest_first, random_id};
+use crate::world::{newest_first, random_id};
 
 const MAX_PAGE: usize = 100;
 
@@ -20,14 +20,10 @@ impl E2b {
         let (head, segments, has_v2) = (call.head.clone(), call.head.segments(), !self.world.has_quirk("old-server"));
         // The server keeps what a sandbox was created with, its labels and variables among it.
         self.world.log(body.to_string());
+        let invalid = "Invalid API key, please visit https://e2b.dev/docs/api-key for more information.";
         match head.header("x-api-key") {
             Some(KEY) => {}
-            Some(_) => {
-                return Err(error(
-                    401,
-                    "Invalid API key, please visit https://e2b.dev/docs/api-key for more information.",
-                ));
-            }
+            Some(_) => return Err(error(401, invalid)),
             None => return Err(error(401, "authorization header is missing")),
         }
         match (head.method(), &segments.iter().map(String::as_str).collect::<Vec<_>>()[..]) {
@@ -45,9 +41,10 @@ impl E2b {
                 self.connect(id, self.timeout(&body["timeout"], Some(300))?, &body)
             }
             ("POST", ["sandboxes", id, "connect"]) => self.connect(id, self.timeout(&body["timeout"], None)?, &body),
-            ("POST", ["sandboxes", id, "timeout"]) => self.set_end(id, body["timeout"].as_u64().unwrap_or(0), true),
-            ("POST", ["sandboxes", id, "refreshes"]) => {
-                self.set_end(id, body["duration"].as_u64().unwrap_or(0).max(15), false)
+            ("POST", ["sandboxes", id, "timeout"]) => {
+                let timeout = Duration::from_secs(body["timeout"].as_u64().unwrap_or(0));
+                self.move_end(&*self.find_running(id)?, timeout, true);
+                Ok(empty(204))
             }
             ("POST", ["sandboxes", id, "pause"]) => self.pause(id),
             ("POST", ["sandboxes", id, "snapshots"]) => self.snapshot(id, &body).await,
@@ -62,41 +59,37 @@ impl E2b {
             return Err(error(400, "Invalid sandbox ID"));
         }
         let missing = || error(404, format!("Sandbox \"{id}\" doesn't exist or you don't have access to it"));
-        self.sandboxes.locked().get(id).cloned().ok_or_else(missing)
+        self.sandboxes.lock().get(id).cloned().ok_or_else(missing)
     }
 
     fn find_running(&self, id: &str) -> Answer<Arc<Vm>> {
-        Some(self.find(id)?)
-            .filter(|vm| !vm.life().is_paused)
-            .ok_or_else(|| error(404, format!("Sandbox \"{id}\" not found")))
+        let vm = self.find(id)?;
+        if vm.life().is_paused { Err(error(404, format!("Sandbox \"{id}\" not found"))) } else { Ok(vm) }
     }
 
     fn identity(&self, vm: &Vm) -> Value {
         json!({
             "templateID": vm.template.id, "alias": vm.template.alias, "sandboxID": vm.id, "clientID": "6532622b",
-            "envdVersion": self.envd_version(),
+            "envdVersion": vm.template.envd_version,
         })
     }
 
     /// What a create or a connect answers.
     pub(super) fn connection(&self, vm: &Vm) -> Value {
         let access = json!({ "trafficAccessToken": vm.traffic_token, "domain": self.world.domain() });
-        let size = match self.world.has_quirk("old-server") {
-            true => Value::Null,
-            false => json!({ "cpuCount": vm.cpus, "memoryMB": vm.memory_mb }),
+        let size = if self.world.has_quirk("old-server") {
+            Value::Null
+        } else {
+            json!({ "cpuCount": vm.cpus, "memoryMB": vm.memory_mb })
         };
         with_token(merged(merged(self.identity(vm), access), size), vm)
     }
 
     fn listed(&self, vm: &Vm) -> Value {
         let Life { started, end, is_paused, .. } = vm.life();
-        let mut listed = merged(
-            self.identity(vm),
-            json!({
-                "startedAt": started, "endAt": end, "state": vm.state(), "cpuCount": vm.cpus, "memoryMB": vm.memory_mb,
-                "diskSizeMB": 10240,
-            }),
-        );
+        let life = json!({ "startedAt": started, "endAt": end, "state": vm.state() });
+        let size = json!({ "cpuCount": vm.cpus, "memoryMB": vm.memory_mb, "diskSizeMB": 10240 });
+        let mut listed = merged(merged(self.identity(vm), life), size);
         if vm.request["metadata"].as_object().is_some_and(|labels| !labels.is_empty()) {
             listed["metadata"] = vm.request["metadata"].clone();
         }
@@ -115,13 +108,13 @@ impl E2b {
     }
 
     fn paged(&self, head: &Head, items: Vec<(String, Value)>) -> Answer {
-        let limit = head.query("limit").map_or(Some(MAX_PAGE), |limit| limit.parse().ok());
-        let limit = limit
-            .filter(|limit| (1..=MAX_PAGE).contains(limit))
-            .ok_or_else(|| error(400, "validation error: limit"))?;
+        let Ok(limit @ 1..=MAX_PAGE) = head.query("limit").map_or(Ok(MAX_PAGE), |limit| limit.parse()) else {
+            return Err(error(400, "validation error: limit"));
+        };
         let page = self.world.page(items, head.query("nextToken").as_deref(), limit);
         let (page, next) = page.ok_or_else(|| error(400, "Invalid next token"))?;
-        Ok(next.iter().fold(json(200, page.into()), |reply, next| with_header(reply, "x-next-token", next)))
+        let reply = json(200, page.into());
+        Ok(if let Some(next) = next { with_header(reply, "x-next-token", &next) } else { reply })
     }
 
     fn list(&self, head: &Head) -> Answer {
@@ -138,14 +131,9 @@ impl E2b {
 
     /// The plan's limit is applied in silence.
     fn move_end(&self, vm: &Vm, timeout: Duration, may_shorten: bool) {
-        let (mut life, limit) = (vm.life.locked(), self.world.options.max_lifetime);
+        let (mut life, limit) = (vm.life.lock(), self.world.options.max_lifetime);
         let end = (self.world.now() + timeout.min(limit)).min(life.started + limit);
         life.end = if may_shorten { end } else { end.max(life.end) };
-    }
-
-    fn set_end(&self, id: &str, seconds: u64, may_shorten: bool) -> Answer {
-        self.move_end(&*self.find_running(id)?, Duration::from_secs(seconds), may_shorten);
-        Ok(empty(204))
     }
 
     fn connect(&self, id: &str, timeout: Duration, body: &Value) -> Answer {
@@ -160,12 +148,12 @@ impl E2b {
         if body["memory"] == false {
             vm.machine.signal(-1, rustix::process::Signal::KILL);
         } else if self.world.has_quirk("frozen-envd") && !self.world.has_quirk("old-server") {
-            let (message, code) =
-                ("The sandbox can only be resumed from its disk", "sandbox_snapshot_guest_agent_unresponsive");
+            let message = "The sandbox can only be resumed from its disk";
+            let code = "sandbox_snapshot_guest_agent_unresponsive";
             return Ok(json(409, json!({ "code": 409, "message": message, "error_code": code })));
         }
         let now = self.world.now();
-        *vm.life.locked() = Life { started: now, end: now + timeout, is_paused: false, run: Default::default() };
+        *vm.life.lock() = Life { started: now, end: now + timeout, is_paused: false, run: Default::default() };
         vm.machine.freeze(false);
         Ok(json(201, self.connection(&vm)))
     }
@@ -181,12 +169,7 @@ impl E2b {
 
     async fn snapshot(&self, id: &str, body: &Value) -> Answer {
         let vm = self.find_running(id)?;
-        if self.world.has_quirk("old-envd") {
-            return Err(error(
-                400,
-                "sandbox envd version must be at least 0.5.0 to create snapshots, current version: 0.4.3",
-            ));
-        }
+
         if body["memory"] == false && !self.has_team_features() && !self.world.has_quirk("old-server") {
             let message = "Snapshots without memory (memory: false) are not enabled for this team";
             return Err(coded_error(400, "snapshot_filesystem_only_disabled", message));
@@ -195,30 +178,26 @@ impl E2b {
         let mut template = vm.template.clone();
         (template.id, template.disk) = (random_id(20), Some(Arc::new(disk)));
         template.alias = body["name"].as_str().unwrap_or(&template.id).into();
-        let (info, mut templates) = (snapshot_info(&template.id, &template.alias), self.templates.locked());
+        let (info, mut templates) = (snapshot_info(&template.id, &template.alias), self.templates.lock());
         templates.retain(|known| known.disk.is_none() || known.alias != template.alias);
         templates.push(template);
         Ok(json(201, info))
     }
 
     fn snapshots(&self, head: &Head) -> Answer {
-        let templates = self.templates.locked().clone().into_iter().filter(|template| template.disk.is_some());
-        self.paged(
-            head,
-            templates.map(|template| (template.id.clone(), snapshot_info(&template.id, &template.alias))).collect(),
-        )
+        let templates = self.templates.lock().clone().into_iter().filter(|template| template.disk.is_some());
+        let entries = templates.map(|template| (template.id.clone(), snapshot_info(&template.id, &template.alias)));
+        self.paged(head, entries.collect())
     }
 
     fn delete_snapshot(&self, name: &str) -> Answer {
-        let mut templates = self.templates.locked();
+        let mut templates = self.templates.lock();
         let index = templates.iter().position(|template| template.disk.is_some() && template.is_called(name));
         let index = index.ok_or_else(|| error(404, format!("template '{name}' not found")))?;
         let id = &templates[index].id;
         if self.all().iter().any(|vm| vm.template.id == *id) {
-            return Err(error(
-                400,
-                format!("cannot delete template '{id}' because there are running sandboxes using it"),
-            ));
+            let message = format!("cannot delete template '{id}' because there are running sandboxes using it");
+            return Err(error(400, message));
         }
         templates.remove(index);
         Ok(empty(204))
@@ -226,7 +205,9 @@ impl E2b {
 }
 
 fn with_token(mut object: Value, vm: &Vm) -> Value {
-    vm.token.iter().for_each(|token| object["envdAccessToken"] = token.as_str().into());
+    if let Some(token) = &vm.token {
+        object["envdAccessToken"] = json!(token);
+    }
     object
 }
 

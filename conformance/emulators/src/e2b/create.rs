@@ -1,15 +1,16 @@
 //! Making a sandbox.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use super::templates::USUAL_MEMORY_MB;
 use super::{E2b, Life, Vm, error, too_fast};
-use crate::call::{Answer, Refused, json, strings};
+use crate::call::{Answer, Reply, json, strings};
 use crate::machine::{Disk, Machine, User};
-use crate::world::{Limit, Locked, random_id};
+use crate::world::{Limit, random_id};
 
 const USER: User = User { name: "user", id: 1000, home: "/home/user" };
 const EVERYWHERE: &str = "0.0.0.0/0";
@@ -28,13 +29,13 @@ impl E2b {
         }
     }
 
-    pub(super) fn full(&self) -> Refused {
+    pub(super) fn full(&self) -> Reply {
         let limit = self.world.options.max_sandboxes;
         error(429, format!("you have reached the maximum number of concurrent E2B sandboxes ({limit})."))
     }
 
     pub(super) async fn create(&self, request: Value, key: Option<&str>, is_v2: bool) -> Answer {
-        let key = key.filter(|_| !self.world.has_quirk("old-server"));
+        let key = if self.world.has_quirk("old-server") { None } else { key };
         let is_valid =
             |key: &str| key.len() <= 255 && key.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'));
         if !key.is_none_or(is_valid) {
@@ -45,15 +46,13 @@ impl E2b {
             Some((first, answer)) if *first == request => return Ok(json(201, answer.clone())),
             Some(_) => {
                 let message = "The idempotency key was used with another request";
-                return Ok(json(
-                    422,
-                    json!({ "code": 422, "message": message, "error_code": "idempotency_request_mismatch" }),
-                ));
+                let code = "idempotency_request_mismatch";
+                return Ok(json(422, json!({ "code": 422, "message": message, "error_code": code })));
             }
             None => {}
         }
         let vm = Arc::new(self.boot(request.clone(), is_v2).await?);
-        self.sandboxes.locked().insert(vm.id.clone(), vm.clone());
+        self.sandboxes.lock().insert(vm.id.clone(), vm.clone());
         keys.extend(key.map(|key| (key.into(), (request, self.connection(&vm)))));
         Ok(json(201, self.connection(&vm)))
     }
@@ -61,21 +60,19 @@ impl E2b {
     async fn boot(&self, request: Value, is_v2: bool) -> Answer<Vm> {
         let name =
             request["templateID"].as_str().ok_or_else(|| error(400, "validation error: templateID is missing"))?;
-        let template = self.templates.locked().iter().find(|template| template.is_called(name)).cloned();
+        let template = self.templates.lock().iter().find(|template| template.is_called(name)).cloned();
         let template = template.ok_or_else(|| error(404, format!("template '{name}' not found")))?;
         let timeout = self.timeout(&request["timeout"], Some(if is_v2 { 300 } else { 15 }))?;
         let (cpus, memory_mb) = self.size(&template, &request)?;
         let is_secure = is_v2 || request["secure"] == true;
         let is_private = request["network"]["allowPublicTraffic"] == false;
         if is_private && !is_secure {
-            return Err(error(
-                400,
-                "You cannot create a sandbox without public access unless you enable secure envd access",
-            ));
+            let message = "You cannot create a sandbox without public access unless you enable secure envd access";
+            return Err(error(400, message));
         }
         let is_online = is_online(&request)?;
         self.world.admit(self.running()).map_err(|limit| match limit {
-            Limit::Rate => too_fast().into(),
+            Limit::Rate => too_fast(),
             Limit::Count => self.full(),
         })?;
 
@@ -115,10 +112,8 @@ fn is_online(request: &Value) -> Answer<bool> {
     let (allowed, denied) = (strings(&request["network"]["allowOut"]), strings(&request["network"]["denyOut"]));
     let denies_all = denied.iter().any(|block| block == EVERYWHERE);
     if !denies_all && allowed.iter().any(|entry| entry.contains(|char: char| char.is_ascii_alphabetic())) {
-        return Err(error(
-            400,
-            "When specifying allowed domains in allow out, you must include 'ALL_TRAFFIC' in deny out",
-        ));
+        let message = "When specifying allowed domains in allow out, you must include 'ALL_TRAFFIC' in deny out";
+        return Err(error(400, message));
     }
     let is_allowed = allowed.iter().any(|entry| ["localhost", "127.0.0.1", EVERYWHERE].contains(&entry.as_str()));
     Ok(is_allowed || !(denies_all || request["allow_internet_access"] == false))

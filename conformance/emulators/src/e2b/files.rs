@@ -7,7 +7,7 @@ use serde_json::json;
 use tokio_util::io::ReaderStream;
 
 use super::{Vm, error};
-use crate::call::{Answer, Call, Refused, reply, streamed};
+use crate::call::{Answer, Call, Reply, reply, streamed};
 
 /// A relative path, like one with `~`, starts at the home folder.
 pub(super) fn resolve(vm: &Vm, path: &str) -> String {
@@ -17,7 +17,7 @@ pub(super) fn resolve(vm: &Vm, path: &str) -> String {
     }
 }
 
-fn refuse(path: &str, why: &io::Error) -> Refused {
+fn refuse(path: &str, why: &io::Error) -> Reply {
     match why.kind() {
         io::ErrorKind::NotFound => error(404, format!("path '{path}' does not exist")),
         io::ErrorKind::IsADirectory => error(400, format!("path '{path}' is a directory")),
@@ -32,9 +32,9 @@ pub(super) async fn download(vm: &Vm, call: Call) -> Answer {
     Ok(streamed("application/octet-stream", ReaderStream::with_capacity(file, 64 * 1024)))
 }
 
-pub(super) async fn upload(vm: &Vm, call: Call, needs_form: bool) -> Answer {
+pub(super) async fn upload(vm: &Vm, call: Call) -> Answer {
     let path = call.head.query("path");
-    let (path, content) = if call.head.header("content-type") == Some("application/octet-stream") && !needs_form {
+    let (path, content) = if call.head.header("content-type") == Some("application/octet-stream") {
         (path, call.body)
     } else {
         let part = call.form_file().await.ok_or_else(|| error(400, "error parsing multipart form"))?;

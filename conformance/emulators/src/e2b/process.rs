@@ -3,24 +3,24 @@
 use std::io;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use bytes::Bytes;
 use futures::{StreamExt, stream};
+use parking_lot::Mutex;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 use tokio::net::unix::pipe::Sender;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
-use super::connect::{self, Failed, Messages, STREAM};
-use super::{E2b, Vm, files};
-use crate::call::{Answer, Call, Head, Reply, empty, json, pairs, streamed, strings};
+use super::connect::{self, Failed, STREAM};
+use super::{E2b, Vm, files, input};
+use crate::call::{Answer, Call, Head, Reply, empty, json, messages, pairs, streamed, strings};
 use crate::machine::{Child, Pipe, Terminal};
-use crate::world::Locked;
 
 const QUEUE: usize = 64;
 
@@ -48,14 +48,15 @@ impl E2b {
             return self.stream_input(&vm, call).await;
         }
         let head = call.head.clone();
-        let request = match is_stream {
-            true => Messages::new(call).next().await.map_err(Failed::in_stream)?.unwrap_or_default(),
-            false => connect::parse(&call.bytes().await.unwrap_or_default())?,
+        let request = if is_stream {
+            connect::next(&mut messages(call.body)).await.map_err(Failed::in_stream)?.unwrap_or_default()
+        } else {
+            connect::parse(&call.bytes().await.unwrap_or_default())?
         };
         // envd logs every other request whole, and the sandbox's logs keep that for a week.
         self.world.log(format!("envd {method} {request}"));
         match method {
-            "Start" => Ok(start(vm, request, &head).await.map_err(Failed::in_stream)?),
+            "Start" => start(vm, request, &head).await.map_err(Failed::in_stream),
             "Connect" => Ok(events(&vm, &*select(&vm, &request).map_err(Failed::in_stream)?, &head)),
             "List" => Ok(json(200, list(&vm))),
             _ => self.act_on_process(&vm, method, &request).await.map(|()| json(200, json!({}))),
@@ -65,8 +66,8 @@ impl E2b {
     async fn act_on_process(&self, vm: &Vm, method: &str, request: &Value) -> Answer<()> {
         let process = select(vm, request)?;
         match method {
-            "SendInput" => self.pass_reply_on(vm, &self.write(&process, &request["input"]).await?)?,
-            "CloseStdin" => self.close_stdin(&process).await?,
+            "SendInput" => self.pass_reply_on(vm, &input::write(&process, &request["input"]).await?)?,
+            "CloseStdin" => input::close_stdin(&process).await?,
             "SendSignal" => {
                 let signal = match request["signal"].as_str() {
                     Some("SIGNAL_SIGKILL") => Signal::KILL,
@@ -79,7 +80,9 @@ impl E2b {
             "Update" => {
                 let no_terminal = || Failed::new("internal", "tty not assigned to process");
                 let terminal = process.terminal.as_ref().ok_or_else(no_terminal)?;
-                size(request).into_iter().for_each(|size| terminal.resize(size));
+                if let Some(size) = size(request) {
+                    terminal.resize(size);
+                }
             }
             _ => return Err(Failed::new("unimplemented", format!("the emulator has no {method}")).into()),
         }
@@ -94,7 +97,7 @@ fn size(request: &Value) -> Option<(u16, u16)> {
 
 /// A lookup by tag gives up at the first other tag that it meets.
 pub(super) fn select(vm: &Vm, request: &Value) -> Result<Arc<Process>, Failed> {
-    let (selector, processes) = (&request["process"], vm.processes.locked());
+    let (selector, processes) = (&request["process"], vm.processes.lock());
     let found = match selector["pid"].as_i64() {
         Some(pid) => processes.get(&(pid as i32)),
         None => {
@@ -108,10 +111,12 @@ pub(super) fn select(vm: &Vm, request: &Value) -> Result<Arc<Process>, Failed> {
 fn list(vm: &Vm) -> Value {
     let entry = |process: &Arc<Process>| {
         let mut entry = json!({ "config": process.request["process"], "pid": process.pid });
-        process.request.get("tag").into_iter().for_each(|tag| entry["tag"] = tag.clone());
+        if let Some(tag) = process.request.get("tag") {
+            entry["tag"] = tag.clone();
+        }
         entry
     };
-    let processes: Vec<_> = vm.processes.locked().values().map(entry).collect();
+    let processes: Vec<_> = vm.processes.lock().values().map(entry).collect();
     if processes.is_empty() { json!({}) } else { json!({ "processes": processes }) }
 }
 
@@ -132,19 +137,14 @@ async fn start(vm: Arc<Vm>, request: Value, head: &Head) -> Result<Reply, Failed
     };
     let (readers, signalled) = Default::default();
     let process = Arc::new(Process { pid, request, stdin: stdin.into(), terminal, readers, signalled });
-    vm.processes.locked().insert(pid, process.clone());
+    vm.processes.lock().insert(pid, process.clone());
     let stream = events(&vm, &process, head);
     let deadline = head.header("connect-timeout-ms").and_then(|text| text.parse().ok()).filter(|&time| time > 0);
     tokio::spawn(async move {
         let pump = async {
             while let Some((pipe, bytes)) = output.next().await {
-                let name = if pipe == Pipe::Stderr {
-                    "stderr"
-                } else if process.terminal.is_some() {
-                    "pty"
-                } else {
-                    "stdout"
-                };
+                let stdout = if process.terminal.is_some() { "pty" } else { "stdout" };
+                let name = if pipe == Pipe::Stderr { "stderr" } else { stdout };
                 process.tell(event(json!({ "data": { name: BASE64_STANDARD.encode(bytes) } }))).await;
             }
         };
@@ -159,9 +159,9 @@ async fn start(vm: Arc<Vm>, request: Value, head: &Head) -> Result<Reply, Failed
                 Failed::new("deadline_exceeded", "context deadline exceeded").ending()
             }
         };
-        vm.processes.locked().remove(&pid);
+        vm.processes.lock().remove(&pid);
         process.tell(last).await;
-        process.readers.locked().clear();
+        process.readers.lock().clear();
     });
     Ok(stream)
 }
@@ -186,7 +186,7 @@ fn describe(status: ExitStatus) -> Value {
 /// The process's events from now on. Nothing is replayed.
 fn events(vm: &Vm, process: &Process, head: &Head) -> Reply {
     let (sender, receiver) = mpsc::channel(QUEUE);
-    process.readers.locked().push(sender);
+    process.readers.lock().push(sender);
     let silence = head.header("keepalive-ping-interval").and_then(|text| text.parse().ok()).unwrap_or(90);
     let (pid, run, off) = (process.pid, vm.life().run, vm.machine.off.clone());
     let next = move |receiver: Option<mpsc::Receiver<Bytes>>| {
@@ -205,16 +205,14 @@ fn events(vm: &Vm, process: &Process, head: &Head) -> Reply {
             Some((piece, Some(receiver)))
         }
     };
-    streamed(
-        STREAM,
-        stream::iter([Ok(event(json!({ "start": { "pid": pid } })))]).chain(stream::unfold(Some(receiver), next)),
-    )
+    let started = event(json!({ "start": { "pid": pid } }));
+    streamed(STREAM, stream::iter([Ok(started)]).chain(stream::unfold(Some(receiver), next)))
 }
 
 impl Process {
     /// Waits for each reader in turn. With none, the event is lost.
     async fn tell(&self, event: Bytes) {
-        let readers = self.readers.locked().clone();
+        let readers = self.readers.lock().clone();
         for reader in readers {
             reader.send(event.clone()).await.ok();
         }

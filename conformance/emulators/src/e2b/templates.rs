@@ -20,6 +20,7 @@ const TALKATIVE_PROFILE: &str = "echo 'Welcome!'\nexport PATH=$HOME/.local/bin:/
 pub(super) struct Template {
     pub(super) id: String,
     pub(super) alias: String,
+    pub(super) envd_version: &'static str,
     cpus: RangeInclusive<u64>,
     memory_mb: RangeInclusive<u64>,
     /// Its `/etc/profile`.
@@ -30,16 +31,18 @@ pub(super) struct Template {
 
 impl Template {
     fn new(alias: &str, cpus: RangeInclusive<u64>, memory_mb: RangeInclusive<u64>) -> Self {
-        Self { id: random_id(20), alias: alias.into(), cpus, memory_mb, profile: None, disk: None }
+        let id = random_id(20);
+        Self { id, alias: alias.into(), envd_version: "0.6.13", cpus, memory_mb, profile: None, disk: None }
     }
 
     /// `base` is as E2B's is. The size of its `claude` is not published, and a self-hosted server has none.
-    /// `flexible` and `small` stand for a team's own.
+    /// The others stand for a team's own. `outdated` only says that its envd is old.
     pub(super) fn public(is_self_hosted: bool) -> Vec<Self> {
         let mut templates = vec![
             Self::new("base", 2..=2, 512..=512),
             Self::new("flexible", 1..=8, 128..=8192),
             Self::new("small", 1..=1, 256..=256),
+            Self { envd_version: "0.5.1", ..Self::new("outdated", 2..=2, 512..=512) },
         ];
         if !is_self_hosted {
             templates.push(Self { profile: Some(TALKATIVE_PROFILE), ..Self::new("claude", 2..=2, 2048..=2048) });

@@ -1,6 +1,6 @@
 use std::fs;
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 use std::sync::Arc;
 
@@ -69,7 +69,7 @@ impl Disk {
             bubblewrap.arg("--bind").arg(outside).arg(inside);
         }
         bubblewrap.arg("--bind").arg(self.folder.join("vmstat")).arg("/proc/vmstat");
-        FROM_HOST.iter().for_each(|path| _ = bubblewrap.args(["--ro-bind-try", path, path]));
+        bubblewrap.args(FROM_HOST.iter().flat_map(|path| ["--ro-bind-try", path, path]));
         if self.user.id != 0 {
             bubblewrap.args(["--remount-ro", "/"]);
         }
@@ -79,12 +79,8 @@ impl Disk {
 impl Drop for Disk {
     fn drop(&mut self) {
         if fs::remove_dir_all(&self.folder).is_err() {
-            unlock(&self.folder);
+            Command::new("chmod").args(["-R", "u+rwx"]).arg(&self.folder).output().ok();
             fs::remove_dir_all(&self.folder).ok();
         }
     }
-}
-
-fn unlock(folder: &Path) {
-    Command::new("chmod").args(["-R", "u+rwx"]).arg(folder).output().ok();
 }

@@ -10,12 +10,12 @@ use super::protobuf::{entries, items, number, text};
 use super::sandboxes::{Ending, Vm};
 use super::{Modal, new_id};
 use crate::call::Head;
-use crate::world::{Locked, newest_first};
+use crate::world::newest_first;
 
 impl Modal {
     /// Looks an object up by name, or makes it, as the request's creation type says.
     pub(super) fn get_or_create(&self, prefix: &'static str, name: &Value, request: &Value) -> Outcome<(String, bool)> {
-        let (key, mut names) = ((prefix, text(name).to_owned()), self.names.locked());
+        let (key, mut names) = ((prefix, text(name).to_owned()), self.names.lock());
         match (number(&request["object_creation_type"]), names.get(&key)) {
             (0 | 1, Some(id)) => Ok((id.clone(), false)),
             (0, None) => Err(Code::NotFound.because(format!("'{}' not found in environment 'main'", key.1))),
@@ -26,7 +26,7 @@ impl Modal {
     }
 
     pub(super) fn knows(&self, id: &Value) -> Outcome<()> {
-        let is_known = self.names.locked().values().any(|known| known == id);
+        let is_known = self.names.lock().values().any(|known| known == id);
         is_known.then_some(()).ok_or_else(|| Code::NotFound.because(format!("{id} not found")))
     }
 
@@ -34,11 +34,8 @@ impl Modal {
     fn listed(&self, request: &Value) -> Vec<Arc<Vm>> {
         let has_tags = |vm: &Vm| items(&request["tags"]).iter().all(|tag| items(&vm.request["tags"]).contains(tag));
         let is_shown = |vm: &Vm| vm.ending().is_none() || self.world.has_quirk("bare-lists");
-        self.all()
-            .into_iter()
-            .rev()
-            .filter(|vm| vm.request["app_id"] == request["app_id"] && has_tags(vm) && is_shown(vm))
-            .collect()
+        let newest_first = self.all().into_iter().rev();
+        newest_first.filter(|vm| vm.request["app_id"] == request["app_id"] && has_tags(vm) && is_shown(vm)).collect()
     }
 
     fn describe(&self, vm: &Vm) -> Value {
@@ -66,12 +63,14 @@ impl Modal {
             _ if rpc.starts_with("Volume") => self.about_volumes(rpc, &request)?,
             "SecretGetOrCreate" => {
                 let (id, is_new) = self.get_or_create("st", &request["deployment_name"], &request)?;
-                self.secrets.locked().extend(is_new.then(|| (id.clone(), entries(&request["env_dict"]).collect())));
+                if is_new {
+                    self.secrets.lock().insert(id.clone(), entries(&request["env_dict"]).collect());
+                }
                 json!({ "secret_id": id })
             }
             "SandboxCreate" => {
-                let (key, mut creates) =
-                    (head.header("x-idempotency-key").map_or(new_id(""), Into::into), self.creates.lock().await);
+                let key = head.header("x-idempotency-key").map_or(new_id(""), Into::into);
+                let mut creates = self.creates.lock().await;
                 if !creates.contains_key(&key) {
                     creates.insert(key.clone(), json!({ "sandbox_id": self.create(request)? }));
                 }
@@ -104,9 +103,9 @@ impl Modal {
             }
             "SandboxGetByName" | "SandboxGetFromName" => {
                 let (app, _) = self.get_or_create("ap", &request["app_name"], &Value::Null)?;
-                let vm = self
-                    .holder_of(&app.into(), request.get("name").unwrap_or(&request["sandbox_name"]))
-                    .ok_or_else(|| Code::NotFound.because("Sandbox not found"))?;
+                let name = request.get("name").unwrap_or(&request["sandbox_name"]);
+                let vm =
+                    self.holder_of(&app.into(), name).ok_or_else(|| Code::NotFound.because("Sandbox not found"))?;
                 json!({ "sandbox": { "sandbox": self.describe(&vm) }, "sandbox_id": vm.id })
             }
             "SandboxList" => {

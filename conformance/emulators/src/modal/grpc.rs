@@ -4,8 +4,7 @@ use std::io;
 
 use base64::Engine;
 use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD};
-use bytes::{Buf, Bytes, BytesMut};
-use futures::stream::BoxStream;
+use bytes::Bytes;
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 use http_body_util::{BodyExt, StreamBody};
 use hyper::HeaderMap;
@@ -15,7 +14,7 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Value, json};
 
 use super::protobuf::{decode, encode};
-use crate::call::{Reply, reply, with_header};
+use crate::call::{self, Pieces, Reply, envelope, reply, with_header};
 
 #[derive(Clone, Copy)]
 pub(super) enum Code {
@@ -75,9 +74,7 @@ pub(super) async fn replies(messages: impl Stream<Item = Vec<u8>> + Send + 'stat
         return with_header(reply(200, "application/grpc", ""), "grpc-status", "0");
     };
     let messages = stream::iter([first]).chain(rest);
-    let frame = |message: Vec<u8>| {
-        Frame::data(Bytes::from([&[0][..], &(message.len() as u32).to_be_bytes(), &message].concat()))
-    };
+    let frame = |message: Vec<u8>| Frame::data(envelope(0, &message));
     let success = HeaderMap::from_iter([(hyper::header::HeaderName::from_static("grpc-status"), 0.into())]);
     let frames = messages.map(frame).chain(stream::iter([Frame::trailers(success)])).map(Ok);
     reply(200, "application/grpc", "").map(|_| StreamBody::new(frames).boxed_unsync())
@@ -102,29 +99,22 @@ pub(super) fn with_warning(reply: Reply, text: &str) -> Reply {
 /// The messages of one call.
 pub(super) struct Requests {
     kind: String,
-    body: BoxStream<'static, io::Result<Bytes>>,
-    buffer: BytesMut,
+    messages: Pieces,
 }
 
 impl Requests {
-    pub(super) fn new(rpc: &str, body: BoxStream<'static, io::Result<Bytes>>) -> Self {
-        Self { kind: format!("{rpc}Request"), body, buffer: BytesMut::new() }
+    pub(super) fn new(rpc: &str, body: Pieces) -> Self {
+        Self { kind: format!("{rpc}Request"), messages: call::messages(body) }
     }
 
     pub(super) async fn next(&mut self) -> Outcome {
-        loop {
-            let length = self.buffer.get(1..5).map(|mut length| 5 + length.get_u32() as usize);
-            if let Some(length) = length.filter(|&length| length <= self.buffer.len()) {
-                let message = decode(&self.kind, &self.buffer.split_to(length)[5..]);
-                return message.ok_or_else(|| Code::InvalidArgument.because("malformed message"));
-            }
-            let piece = self.body.try_next().await?;
-            self.buffer.extend_from_slice(&piece.ok_or_else(|| Code::InvalidArgument.because("a message is missing"))?);
-        }
+        let message = self.messages.try_next().await?;
+        let message = message.ok_or_else(|| Code::InvalidArgument.because("a message is missing"))?;
+        decode(&self.kind, &message).ok_or_else(|| Code::InvalidArgument.because("malformed message"))
     }
 
     /// Reads to the end of the request, so that the stream need not be reset.
     pub(super) async fn finish(&mut self) {
-        while let Some(Ok(_)) = self.body.next().await {}
+        while let Some(Ok(_)) = self.messages.next().await {}
     }
 }

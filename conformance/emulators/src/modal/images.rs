@@ -2,10 +2,11 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::{StreamExt, stream};
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
@@ -14,7 +15,6 @@ use super::protobuf::{encode, text};
 use super::{Modal, ROOT, new_id};
 use crate::call::{Reply, strings};
 use crate::machine::{Disk, Machine, Spawn};
-use crate::world::Locked;
 
 #[derive(Default)]
 pub(super) struct Images {
@@ -37,19 +37,15 @@ pub(super) struct Image {
 
 impl Build {
     fn result(&self) -> Option<Value> {
-        self.result
-            .as_ref()
-            .map(|result| json!({ "status": if result.is_ok() { 1 } else { 2 }, "exception": result.as_ref().err() }))
+        let result = self.result.as_ref()?;
+        Some(json!({ "status": if result.is_ok() { 1 } else { 2 }, "exception": result.as_ref().err() }))
     }
 }
 
 impl Images {
     fn build(&self, id: &Value) -> Outcome<watch::Sender<Build>> {
-        self.by_id
-            .locked()
-            .get(text(id))
-            .cloned()
-            .ok_or_else(|| Code::NotFound.because(format!("Image {id} not found")))
+        let found = self.by_id.lock().get(text(id)).cloned();
+        found.ok_or_else(|| Code::NotFound.because(format!("Image {id} not found")))
     }
 
     pub(super) fn get(&self, id: &Value) -> Outcome<Image> {
@@ -59,7 +55,7 @@ impl Images {
 
     pub(super) fn add(&self, id: &str, image: Option<Image>) -> watch::Sender<Build> {
         let build = watch::Sender::new(Build { log: Vec::new(), result: image.map(Ok) });
-        self.by_id.locked().insert(id.into(), build.clone());
+        self.by_id.lock().insert(id.into(), build.clone());
         build
     }
 }
@@ -84,29 +80,24 @@ impl Modal {
                     });
                     id
                 };
-                let id = json!(by_recipe.locked().entry(request["image"].to_string()).or_insert_with(start));
+                let id = json!(by_recipe.lock().entry(request["image"].to_string()).or_insert_with(start));
                 json!({ "result": self.images.build(&id)?.borrow().result(), "image_id": id })
             }
             "ImagePublish" => {
                 self.images.get(&request["image_id"])?;
-                by_name.locked().insert(name.into(), text(&request["image_id"]).into());
+                by_name.lock().insert(name.into(), text(&request["image_id"]).into());
                 request
             }
-            "ImageGetByTag" => json!({ "image_id": by_name.locked().get(name).ok_or_else(unknown)? }),
+            "ImageGetByTag" => json!({ "image_id": by_name.lock().get(name).ok_or_else(unknown)? }),
             "ImageListTags" => {
-                let named = by_name
-                    .locked()
-                    .clone()
-                    .into_iter()
-                    .filter(|(name, _)| name.starts_with(text(&request["tag_prefix"])));
+                let all = by_name.lock().clone();
+                let named = all.into_iter().filter(|(name, _)| name.starts_with(text(&request["tag_prefix"])));
                 let item = |(name, id): (String, String)| (name.clone(), json!({ "tag": name, "image_id": id }));
                 let (page, next) = self.page(named.map(item).collect(), &request)?;
                 json!({ "items": page, "next_page_token": next, "environment_name": "main" })
             }
-            "ImageNameDelete" => by_name.locked().remove(name).map(|_| json!({})).ok_or_else(unknown)?,
-            "ImageDelete" => {
-                by_id.locked().remove(text(&request["image_id"])).map(|_| json!({})).ok_or_else(unknown)?
-            }
+            "ImageNameDelete" => by_name.lock().remove(name).map(|_| json!({})).ok_or_else(unknown)?,
+            "ImageDelete" => by_id.lock().remove(text(&request["image_id"])).map(|_| json!({})).ok_or_else(unknown)?,
             _ => return Err(Code::Unimplemented.because(format!("The emulator has no {rpc}"))),
         })
     }
@@ -146,10 +137,8 @@ impl Modal {
     }
 
     pub(super) async fn follow_build(&self, request: &Value) -> Outcome<Reply> {
-        let (build, read) = (
-            self.images.build(&request["image_id"])?.subscribe(),
-            text(&request["last_entry_id"]).parse().unwrap_or(0),
-        );
+        let build = self.images.build(&request["image_id"])?.subscribe();
+        let read = text(&request["last_entry_id"]).parse().unwrap_or(0);
         let entries = stream::unfold(Some((build, read)), async |state| {
             let (mut build, read): (_, usize) = state?;
             let (reply, is_last) = {

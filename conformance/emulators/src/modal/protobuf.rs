@@ -19,17 +19,11 @@ struct Field {
 static SCHEMA: LazyLock<HashMap<&str, Vec<Field>>> = LazyLock::new(|| {
     let field = |text: &'static str| {
         let [number, name, kind] = text.split_whitespace().collect::<Vec<_>>().try_into().ok()?;
-        Some(Field {
-            number: number.parse().ok()?,
-            name,
-            kind: kind.trim_start_matches("[]"),
-            is_repeated: kind.starts_with("[]"),
-        })
+        let is_repeated = kind.starts_with("[]");
+        Some(Field { number: number.parse().ok()?, name, kind: kind.trim_start_matches("[]"), is_repeated })
     };
-    let tables = include_str!("schema.txt")
-        .lines()
-        .filter(|line| !line.starts_with('#'))
-        .filter_map(|line| line.split_once(':'));
+    let lines = include_str!("schema.txt").lines().filter(|line| !line.starts_with('#'));
+    let tables = lines.filter_map(|line| line.split_once(':'));
     tables.map(|(name, fields)| (name, fields.split(',').filter_map(field).collect())).collect()
 });
 
@@ -74,8 +68,8 @@ pub(super) fn encode(message: &str, object: &Value) -> Vec<u8> {
     for field in fields(message) {
         let values = object[field.name].as_array().map_or(std::slice::from_ref(&object[field.name]), Vec::as_slice);
         for value in values.iter().filter(|value| !value.is_null()) {
-            let (mut key, text) =
-                (|wire| encode_varint(field.number << 3 | wire, &mut out), value.as_str().unwrap_or_default());
+            let mut key = |wire| encode_varint(field.number << 3 | wire, &mut out);
+            let text = value.as_str().unwrap_or_default();
             match field.kind {
                 "int" | "bool" => {
                     key(0);

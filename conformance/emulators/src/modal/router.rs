@@ -20,7 +20,6 @@ use super::sandboxes::Vm;
 use super::{Modal, new_id};
 use crate::call::{Reply, strings};
 use crate::machine::Pipe;
-use crate::world::Locked;
 
 const MAX_ARGUMENTS: usize = 131_072;
 /// How long a command can be picked up after its end.
@@ -47,7 +46,7 @@ impl Vm {
     pub(super) fn exec(&self, request: &Value) -> Outcome<Arc<Exec>> {
         self.machine()?;
         let found =
-            self.execs.locked().get(text(&request["exec_id"])).cloned().filter(|_| request["task_id"] == *self.task);
+            self.execs.lock().get(text(&request["exec_id"])).cloned().filter(|_| request["task_id"] == *self.task);
         found.ok_or_else(|| Code::NotFound.because("Exec not found"))
     }
 }
@@ -73,18 +72,17 @@ impl Exec {
     /// Bytes that it has had already are dropped.
     async fn write(&self, offset: u64, data: &[u8], eof: bool) -> Outcome<()> {
         let mut stdin = self.stdin.lock().await;
-        let seen = self
-            .taken
-            .borrow()
-            .0
-            .checked_sub(offset)
-            .ok_or_else(|| Code::FailedPrecondition.because("Offset is past the end"))?;
+        let taken = self.taken.borrow().0;
+        let seen =
+            taken.checked_sub(offset).ok_or_else(|| Code::FailedPrecondition.because("Offset is past the end"))?;
         let fresh = data.get(seen as usize..).unwrap_or_default();
         if !fresh.is_empty() {
             let closed = || Code::FailedPrecondition.because("Stdin is closed");
             stdin.as_mut().ok_or_else(closed)?.write_all(fresh).await.map_err(|_| closed())?;
         }
-        stdin.take_if(|_| eof);
+        if eof {
+            *stdin = None;
+        }
         self.taken.send_modify(|taken| *taken = (taken.0 + fresh.len() as u64, stdin.is_none()));
         Ok(())
     }
@@ -100,9 +98,8 @@ impl Modal {
         Ok(match rpc {
             "TaskExecStart" => self.start(vm, &request).await.map(|()| json!({}))?,
             "TaskExecStdinWrite" => {
-                vm.exec(&request)?
-                    .write(number(&request["offset"]), &bytes(&request["data"]), request["eof"] == true)
-                    .await?;
+                let exec = vm.exec(&request)?;
+                exec.write(number(&request["offset"]), &bytes(&request["data"]), request["eof"] == true).await?;
                 json!({})
             }
             "TaskExecStdinWriteStream" => {
@@ -164,11 +161,9 @@ impl Modal {
         }
         let child = machine.spawn(spawn).await.map_err(|error| Code::InvalidArgument.because(error.to_string()))?;
         let (taken, outputs, exit) = Default::default();
-        let (exec, id) = (
-            Arc::new(Exec { stdin: Mutex::new(child.stdin), taken, outputs, exit }),
-            text(&request["exec_id"]).to_owned(),
-        );
-        vm.execs.locked().insert(id.clone(), exec.clone());
+        let exec = Arc::new(Exec { stdin: Mutex::new(child.stdin), taken, outputs, exit });
+        let id = text(&request["exec_id"]).to_owned();
+        vm.execs.lock().insert(id.clone(), exec.clone());
 
         let (stdout, stderr) = (number(&request["stdout_config"]), number(&request["stderr_config"]));
         let (timeout, vm) = (request["timeout_secs"].as_u64().filter(|&seconds| seconds > 0), vm.clone());
@@ -204,7 +199,7 @@ impl Modal {
             let off = machine.off.clone();
             drop((machine, exec));
             off.run_until_cancelled(tokio::time::sleep(REMEMBERED)).await;
-            vm.execs.locked().remove(&id);
+            vm.execs.lock().remove(&id);
         });
         Ok(())
     }

@@ -2,11 +2,12 @@
 
 use std::collections::HashMap;
 use std::os::unix::fs::PermissionsExt;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 use std::{fs, io};
 
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
@@ -17,7 +18,7 @@ use super::router::Exec;
 use super::{Modal, new_id};
 use crate::call::strings;
 use crate::machine::{Machine, PATH, Spawn};
-use crate::world::{Limit, Locked, World};
+use crate::world::{Limit, World};
 
 const GPU_TYPES: [&str; 10] = ["T4", "L4", "A10", "L40S", "A100", "RTX-PRO-6000", "H100", "H200", "B200", "B300"];
 /// How long a sandbox has after notice of its pre-emption.
@@ -70,7 +71,7 @@ struct Life {
 
 impl Vm {
     fn life(&self) -> Life {
-        self.life.locked().clone()
+        self.life.lock().clone()
     }
 
     pub(super) fn definition(&self) -> &Value {
@@ -127,18 +128,19 @@ impl Vm {
     }
 
     pub(super) fn result(&self) -> Option<Value> {
-        self.ending().map(
-            |Ending(_, name, status)| json!({ "status": status, "exception": name, "exitcode": u8::from(status != 1) }),
-        )
+        let Ending(_, name, status) = self.ending()?;
+        Some(json!({ "status": status, "exception": name, "exitcode": u8::from(status != 1) }))
     }
 
     pub(super) fn end(&self, ending: Ending) {
-        let mut life = self.life.locked();
+        let mut life = self.life.lock();
         if life.ending.is_none() {
             let lag = Duration::from_secs(if self.world.has_quirk("lagging-status") { 2 } else { 0 });
             life.ending = Some((ending, self.world.now() + lag));
-            life.machine.take().inspect(|machine| machine.switch_off());
-            self.execs.locked().clear();
+            if let Some(machine) = life.machine.take() {
+                machine.switch_off();
+            }
+            self.execs.lock().clear();
             self.world.release();
         }
     }
@@ -147,7 +149,7 @@ impl Vm {
     pub(super) fn preempt(&self) {
         match self.life() {
             Life { machine: Some(machine), first, .. } if self.world.has_quirk("preemption-notice") => {
-                self.life.locked().preempted_at.get_or_insert(self.world.now() + GRACE);
+                self.life.lock().preempted_at.get_or_insert(self.world.now() + GRACE);
                 machine.signal(first, Signal::INT);
             }
             _ => self.end(Ending::PREEMPTED),
@@ -194,7 +196,7 @@ impl Vm {
             argv.push("bash".into());
         }
         let first = machine.spawn(self.command(&machine, argv)).await?;
-        if let Life { ending: None, deadline, machine: slot, first: pid, .. } = &mut *self.life.locked() {
+        if let Life { ending: None, deadline, machine: slot, first: pid, .. } = &mut *self.life.lock() {
             *deadline = Some(self.world.now() + self.timeout());
             *pid = first.pid;
             *slot = Some(machine.clone());
@@ -218,7 +220,7 @@ impl Modal {
     }
 
     pub(super) fn variables_of(&self, secret: &Value) -> Outcome<Vec<(String, String)>> {
-        self.secrets.locked().get(text(secret)).cloned().ok_or_else(|| Code::NotFound.because("Secret not found"))
+        self.secrets.lock().get(text(secret)).cloned().ok_or_else(|| Code::NotFound.because("Secret not found"))
     }
 
     fn check(&self, definition: &Value) -> Outcome<()> {
@@ -250,11 +252,10 @@ impl Modal {
         self.knows(&request["app_id"]).and(self.check(definition))?;
         self.check_spending()?;
         let image = self.images.get(&definition["image_id"])?;
-        let env = items(&definition["secret_ids"])
-            .iter()
-            .map(|id| self.variables_of(id))
-            .collect::<Outcome<Vec<_>>>()?
-            .concat();
+        let mut env = Vec::new();
+        for secret in items(&definition["secret_ids"]) {
+            env.extend(self.variables_of(secret)?);
+        }
         if self.holder_of(&request["app_id"], &definition["name"]).is_some() {
             return Err(Code::AlreadyExists.because("A Sandbox with this name is already running"));
         }
@@ -262,10 +263,12 @@ impl Modal {
             Limit::Rate => Status::throttled(),
             Limit::Count => Code::ResourceExhausted.because("The workspace has reached its limit of containers"),
         })?;
-        let (id, task, world, (execs, snapshots, life)) =
-            (new_id("sb"), new_id("ta"), self.world.clone(), Default::default());
+        let id = new_id("sb");
+        let task = new_id("ta");
+        let world = self.world.clone();
+        let (execs, snapshots, life) = Default::default();
         let vm = Vm { id: id.clone(), task, request, created: world.now(), env, execs, snapshots, image, world, life };
-        self.sandboxes.locked().push(Arc::new(vm));
+        self.sandboxes.lock().push(Arc::new(vm));
         self.runtime.get_or_init(tokio::runtime::Handle::current);
         self.schedule();
         Ok(id)
@@ -274,7 +277,7 @@ impl Modal {
     /// Ends the sandboxes whose time or money is up, and starts those for which there is room.
     pub(super) fn schedule(&self) {
         let unpaid = self.is_out_of_money().then_some(Ending::SPEND_LIMIT);
-        let (now, sandboxes) = (self.world.now(), self.sandboxes.locked());
+        let (now, sandboxes) = (self.world.now(), self.sandboxes.lock());
         let live = || sandboxes.iter().filter(|vm| !vm.has_ended());
         for vm in live() {
             if let Some(ending) = vm.due(now).or(unpaid) {
@@ -286,7 +289,7 @@ impl Modal {
         let delay = Duration::from_millis(if self.world.has_quirk("late-task") { 200 } else { 0 });
         for vm in live().filter(|vm| !vm.life().is_scheduled && vm.created + delay <= now) {
             if busy + vm.gpus() <= self.max_gpus() {
-                (busy, vm.life.locked().is_scheduled) = (busy + vm.gpus(), true);
+                (busy, vm.life.lock().is_scheduled) = (busy + vm.gpus(), true);
                 let vm = vm.clone();
                 runtime.spawn(async move { vm.end(vm.run().await.unwrap_or(Ending::START_FAILED)) });
             }

@@ -9,13 +9,12 @@ use super::Modal;
 use super::grpc::{Code, Outcome, replies};
 use super::protobuf::{encode, number, text};
 use crate::call::Reply;
-use crate::world::Locked;
 
 impl Modal {
     /// The one that the account starts with has no metadata of its own.
     fn metadata(&self, name: &str, id: &str) -> Value {
         let first = || json!({ "version": 1, "name": name, "creation_info": { "created_at": 1.0 } });
-        self.volumes.locked().get(id).cloned().unwrap_or_else(first)
+        self.volumes.lock().get(id).cloned().unwrap_or_else(first)
     }
 
     /// One message for each file, and so none for an empty volume.
@@ -45,20 +44,19 @@ impl Modal {
                 let created = json!({ "created_at": self.world.now().as_duration().as_secs_f64() });
                 let new =
                     json!({ "version": number(&request["version"]).max(1), "name": name, "creation_info": created });
-                self.volumes.locked().extend(is_new.then(|| (id.clone(), new)));
+                self.volumes.lock().extend(is_new.then(|| (id.clone(), new)));
                 let metadata = self.metadata(text(name), &id);
                 json!({ "volume_id": id, "version": metadata["version"], "metadata": metadata })
             }
             "VolumeList" => {
-                let (names, page) = (self.names.locked().clone(), &request["pagination"]);
+                let (names, page) = (self.names.lock().clone(), &request["pagination"]);
                 let created =
                     |item: &Value| item["metadata"]["creation_info"]["created_at"].as_f64().unwrap_or_default();
                 // A time that is left out is 1970, before which there are none.
                 let before = page["created_before"].as_f64().unwrap_or_default();
                 let volumes = names.iter().filter(|((prefix, _), _)| *prefix == "vo");
-                let items = volumes.map(
-                    |((_, name), id)| json!({ "label": name, "volume_id": id, "metadata": self.metadata(name, id) }),
-                );
+                let item = |name, id| json!({ "label": name, "volume_id": id, "metadata": self.metadata(name, id) });
+                let items = volumes.map(|((_, name), id)| item(name.as_str(), id.as_str()));
                 let mut items = Vec::from_iter(items.filter(|item| created(item) < before));
                 items.sort_by(|one, other| created(other).total_cmp(&created(one)));
                 items.truncate(page["max_objects"].as_u64().filter(|&most| most > 0).unwrap_or(100) as usize);
@@ -66,7 +64,7 @@ impl Modal {
             }
             "VolumeDelete" => {
                 self.knows(id)?;
-                self.names.locked().retain(|_, known| known != id);
+                self.names.lock().retain(|_, known| known != id);
                 fs::remove_dir_all(folder).ok();
                 json!({})
             }

@@ -2,18 +2,22 @@
 
 use std::io;
 use std::os::unix::fs::PermissionsExt;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio_util::io::ReaderStream;
 
 use super::tasks::Tasks;
-use super::{CREATES_PER_MINUTE, ORGANISATION, Sprite, Sprites, State, count_awake, error, internal, too_fast};
-use crate::call::{Answer, Call, Head, Refused, empty, json, merged, streamed};
-use crate::face::Face;
+use super::{
+    CREATES_PER_MINUTE, ORGANISATION, Sprite, Sprites, State, bad_request, count_awake, error, internal, not_found,
+    too_fast,
+};
+use crate::api::Api;
+use crate::call::{Answer, Call, Head, Reply, empty, json, merged, streamed};
 use crate::machine::{Disk, User};
-use crate::world::{Limit, Locked, random_id};
+use crate::world::{Limit, random_id};
 
 const USER: User = User { name: "sprite", id: 1001, home: "/home/sprite" };
 
@@ -26,7 +30,7 @@ impl Sprites {
             ("GET", [name, "proxy"]) => return self.tunnel(&self.find(name)?, head).await,
             _ => {}
         }
-        let body = call.json().await.ok_or_else(|| error(400, "bad_request", "the body is not a JSON object"))?;
+        let body = call.json().await.ok_or_else(|| bad_request("the body is not a JSON object"))?;
         // Labels, rules and comments are stored, and shown to the whole organisation.
         if head.method() == "POST" {
             self.world.log(body.to_string());
@@ -36,7 +40,7 @@ impl Sprites {
             ("GET", []) => self.list(head),
             ("GET", [name]) => Ok(json(200, self.describe(&*self.find(name)?))),
             ("DELETE", [name]) => {
-                if self.find(name)?.state.locked().is_awake {
+                if self.find(name)?.state.lock().is_awake {
                     self.world.release();
                 }
                 self.vanish(name);
@@ -48,14 +52,14 @@ impl Sprites {
                 Ok(streamed("application/octet-stream", ReaderStream::new(file)))
             }
             ("GET", [name, "policy", "network"]) => {
-                Ok(json(200, json!({ "rules": self.find(name)?.state.locked().rules })))
+                Ok(json(200, json!({ "rules": self.find(name)?.state.lock().rules })))
             }
             ("POST", [name, "policy", "network"]) => self.set_rules(&*self.find(name)?, &body["rules"]),
             ("POST", [name, "exec", id, "kill"]) => self.kill(&*self.find(name)?, id),
             ("POST", [name, "checkpoint"]) => self.checkpoint(&*self.find(name)?, &body).await,
             ("GET", [name, "checkpoints"]) => Ok(self.checkpoints(&*self.find(name)?)),
             ("POST", [name, "checkpoints", id, "restore"]) => self.restore(self.find(name)?, id).await,
-            _ => Err(error(404, "not_found", "no such route")),
+            _ => Err(not_found("no such route")),
         }
     }
 
@@ -65,46 +69,32 @@ impl Sprites {
                 && name.trim_matches('-') == *name
                 && name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
         };
-        let name = request["name"]
-            .as_str()
-            .filter(is_name)
-            .ok_or_else(|| error(400, "bad_request", "invalid name"))?
-            .to_owned();
-        let mut sprites = self.sprites.locked();
+        let name = request["name"].as_str().filter(is_name).ok_or_else(|| bad_request("invalid name"))?.to_owned();
+        let mut sprites = self.sprites.lock();
         if sprites.contains_key(&name) {
-            return Err(error(
-                if self.world.has_quirk("duplicate-400") { 400 } else { 409 },
-                "name_taken",
-                "the name is taken",
-            ));
+            let status = if self.world.has_quirk("duplicate-400") { 400 } else { 409 };
+            return Err(error(status, "name_taken", "the name is taken"));
         }
         self.admit(count_awake(&sprites))?;
         let (tasks, now) = (Tasks::serve(&self.world).map_err(internal)?, self.world.now());
         let mut disk = Disk::new(&self.world, USER).map_err(internal)?;
         disk.extras = tasks.mount();
-        let (disk, rules, (machine, is_awake, users, checkpoints, sessions)) =
-            (Some(Arc::new(disk)), json!([]), Default::default());
         let state =
-            Mutex::new(State { disk, machine, is_awake, users, last_active: now, rules, checkpoints, sessions });
-        let sprite = Sprite {
-            id: format!("sprite-{}", random_id(32)),
-            request,
-            created: now,
-            state,
-            waking: Default::default(),
-            tasks,
-        };
+            Mutex::new(State { disk: Some(Arc::new(disk)), last_active: now, rules: json!([]), ..State::default() });
+        let id = format!("sprite-{}", random_id(32));
+        let sprite = Sprite { id, request, created: now, state, waking: Default::default(), tasks };
         let described = self.describe(&sprite);
         sprites.insert(name, Arc::new(sprite));
-        match self.world.has_quirk("create-500") && self.world.traffic.locked().created % 3 == 1 {
-            true => Err(error(500, "internal_error", "the request timed out")),
-            false => Ok(json(201, described)),
+        if self.world.has_quirk("create-500") && self.world.traffic.lock().created % 3 == 1 {
+            Err(error(500, "internal_error", "the request timed out"))
+        } else {
+            Ok(json(201, described))
         }
     }
 
     /// Counts a create against the account. A new sprite is cold, so it needs no room yet.
     fn admit(&self, awake: usize) -> Answer<()> {
-        let (now, mut creates) = (self.world.now(), self.creates.locked());
+        let (now, mut creates) = (self.world.now(), self.creates.lock());
         creates.retain(|&time| time + Duration::from_secs(60) > now);
         let admitted = if self.world.options.creates_per_second > 0 && creates.len() >= CREATES_PER_MINUTE {
             Err(Limit::Rate)
@@ -126,7 +116,7 @@ impl Sprites {
         merged(
             self.bare(sprite),
             json!({
-                "id": sprite.id, "organization": ORGANISATION, "status": sprite.state.locked().status(), "created_at": sprite.created,
+                "id": sprite.id, "organization": ORGANISATION, "status": sprite.state.lock().status(), "created_at": sprite.created,
                 "url": format!("http://{name}-{ORGANISATION}.{}", self.world.domain()),
                 "url_settings": { "auth": request["url_settings"]["auth"].as_str().unwrap_or("sprite") },
                 "labels": request.get("labels").unwrap_or(&json!([])),
@@ -135,15 +125,13 @@ impl Sprites {
     }
 
     fn list(&self, head: &Head) -> Answer {
-        let (prefix, sprites) = (head.query("prefix").unwrap_or_default(), self.sprites.locked().clone());
+        let (prefix, sprites) = (head.query("prefix").unwrap_or_default(), self.sprites.lock().clone());
         let entry = |sprite| if self.world.has_quirk("bare-list") { self.bare(sprite) } else { self.describe(sprite) };
-        let entries = sprites
-            .iter()
-            .filter(|(name, _)| name.starts_with(&prefix))
-            .map(|(name, sprite)| (name.clone(), entry(sprite)));
-        let limit = head.query("max_results").and_then(|limit| limit.parse().ok()).unwrap_or(50usize).clamp(1, 50);
+        let named = sprites.iter().filter(|(name, _)| name.starts_with(&prefix));
+        let entries = named.map(|(name, sprite)| (name.clone(), entry(sprite)));
+        let limit = head.number("max_results", 50usize).clamp(1, 50);
         let page = self.world.page(entries.collect(), head.query("continuation_token").as_deref(), limit);
-        let (page, next) = page.ok_or_else(|| error(400, "bad_request", "invalid continuation token"))?;
+        let (page, next) = page.ok_or_else(|| bad_request("invalid continuation token"))?;
         Ok(json(200, json!({ "sprites": page, "has_more": next.is_some(), "next_continuation_token": next })))
     }
 
@@ -153,9 +141,9 @@ impl Sprites {
                 || (rule["domain"].is_string() && (rule["action"] == "allow" || rule["action"] == "deny"))
         };
         if !rules.as_array().is_some_and(|rules| rules.iter().all(is_rule)) {
-            return Err(error(400, "bad_request", "invalid policy"));
+            return Err(bad_request("invalid policy"));
         }
-        let mut state = sprite.state.locked();
+        let mut state = sprite.state.lock();
         state.rules = rules.clone();
         state.apply_rules();
         Ok(empty(204))
@@ -163,7 +151,7 @@ impl Sprites {
 
     async fn write(&self, sprite: &Arc<Sprite>, call: Call) -> Answer {
         let (path, mode) = (file_path(&call.head), call.head.query("mode").unwrap_or("0644".into()));
-        let bits = u32::from_str_radix(&mode, 8).map_err(|_| error(400, "bad_request", "invalid mode"))?;
+        let bits = u32::from_str_radix(&mode, 8).map_err(|_| bad_request("invalid mode"))?;
         let file = self.wake(sprite).await?.machine.write(&path, call.body).await.map_err(file_error)?;
         file.set_permissions(PermissionsExt::from_mode(bits & 0o777)).await.map_err(internal)?;
         Ok(json(200, json!({ "path": path, "size": file.metadata().await.map_err(internal)?.len(), "mode": mode })))
@@ -175,11 +163,11 @@ fn file_path(head: &Head) -> String {
     folder.join(head.query("path").unwrap_or_default()).to_string_lossy().into()
 }
 
-fn file_error(why: io::Error) -> Refused {
+fn file_error(why: io::Error) -> Reply {
     let (status, code) = match why.kind() {
         io::ErrorKind::NotFound => (404, "ENOENT"),
         io::ErrorKind::IsADirectory => (400, "EISDIR"),
         _ => (400, "EACCES"),
     };
-    json(status, json!({ "error": why.to_string(), "code": code })).into()
+    json(status, json!({ "error": why.to_string(), "code": code }))
 }

@@ -6,10 +6,9 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::{Sprite, Sprites, error};
+use super::{Sprite, Sprites, not_found};
 use crate::call::{Answer, Reply, json, streamed};
 use crate::machine::Disk;
-use crate::world::Locked;
 
 /// How long after its answer a restore restarts the sprite.
 const RESTART_DELAY: Duration = Duration::from_millis(300);
@@ -27,29 +26,26 @@ pub(super) fn lines<const N: usize>(lines: [Value; N]) -> Reply {
 impl Sprites {
     fn report(&self, doing: &str, outcome: Result<String, String>) -> Reply {
         let time = self.world.now();
-        let last = outcome.map_or_else(
-            |why| json!({ "type": "error", "error": why, "time": time }),
-            |words| json!({ "type": "complete", "data": words, "time": time }),
-        );
+        let last = match outcome {
+            Ok(words) => json!({ "type": "complete", "data": words, "time": time }),
+            Err(why) => json!({ "type": "error", "error": why, "time": time }),
+        };
         lines([json!({ "type": "info", "data": doing, "time": time }), last])
     }
 
     pub(super) async fn checkpoint(&self, sprite: &Sprite, body: &Value) -> Answer {
-        let disk = sprite.state.locked().disk.clone().ok_or_else(|| error(404, "not_found", "sprite not found"))?;
+        let disk = sprite.state.lock().disk.clone().ok_or_else(|| not_found("sprite not found"))?;
         let outcome = disk.copy().await.map_err(|why| why.to_string()).map(|disk| {
-            let mut state = sprite.state.locked();
-            state.checkpoints.push(Checkpoint {
-                comment: body["comment"].clone(),
-                created: self.world.now(),
-                disk: disk.into(),
-            });
+            let mut state = sprite.state.lock();
+            let comment = body["comment"].clone();
+            state.checkpoints.push(Checkpoint { comment, created: self.world.now(), disk: disk.into() });
             format!("Checkpoint v{} created", state.checkpoints.len())
         });
         Ok(self.report("Creating checkpoint...", outcome))
     }
 
     pub(super) fn checkpoints(&self, sprite: &Sprite) -> Reply {
-        let state = sprite.state.locked();
+        let state = sprite.state.lock();
         let entry = |(number, saved): (usize, &Checkpoint)| json!({ "id": format!("v{number}"), "create_time": saved.created, "comment": saved.comment });
         let current = json!({ "id": "Current", "create_time": self.world.now() });
         json(200, [current].into_iter().chain((1..).zip(&state.checkpoints).map(entry)).collect())
@@ -57,7 +53,7 @@ impl Sprites {
 
     pub(super) async fn restore(&self, sprite: Arc<Sprite>, id: &str) -> Answer {
         let index = id.strip_prefix('v').and_then(|number| number.parse::<usize>().ok()?.checked_sub(1));
-        let saved = index.and_then(|index| Some(sprite.state.locked().checkpoints.get(index)?.disk.clone()));
+        let saved = index.and_then(|index| Some(sprite.state.lock().checkpoints.get(index)?.disk.clone()));
         let disk = match saved {
             Some(saved) => saved.copy().await.map_err(|why| why.to_string()),
             None => Err(format!("checkpoint {id} not found")),
@@ -67,7 +63,7 @@ impl Sprites {
             tokio::spawn(async move {
                 tokio::time::sleep(RESTART_DELAY).await;
                 let _turn = sprite.waking.lock().await;
-                let mut state = sprite.state.locked();
+                let mut state = sprite.state.lock();
                 state.switch_off();
                 state.disk = state.disk.is_some().then(|| disk.into());
             });

@@ -16,12 +16,11 @@ use tokio_tungstenite::tungstenite::Message;
 
 use super::checkpoints::lines;
 use super::socket::{Socket, upgrade};
-use super::{Awake, Sprite, Sprites, error, internal};
+use super::{Awake, Sprite, Sprites, bad_request, internal, not_found};
 use crate::Fault;
 use crate::call::{Answer, Head, reply};
 use crate::machine::{Child, Pipe, Spawn, Terminal};
 use crate::options::duration;
-use crate::world::Locked;
 
 const MAX_URL: usize = 40_000;
 const ATTACH_TIME: Duration = Duration::from_millis(10);
@@ -50,11 +49,11 @@ impl Sprites {
         }
         let ((accepted, socket), awake) = (upgrade(head)?, self.wake(sprite).await?);
         let (argv, is_terminal) = (head.queries("cmd"), head.query("tty").as_deref() == Some("true"));
-        let usual = Duration::from_secs(if is_terminal { 0 } else { 10 });
-        let after_disconnect = head
-            .query("max_run_after_disconnect")
-            .map_or(Ok(usual), |text| duration(if text == "0" { "0s" } else { &text }));
-        let after_disconnect = after_disconnect.map_err(|why| error(400, "bad_request", why))?;
+        let after_disconnect = match head.query("max_run_after_disconnect").as_deref() {
+            None => Duration::from_secs(if is_terminal { 0 } else { 10 }),
+            Some("0") => Duration::ZERO,
+            Some(text) => duration(text).map_err(bad_request)?,
+        };
         let mut child = awake.machine.spawn(describe(&awake, head, is_terminal)).await.map_err(internal)?;
         if self.world.has_quirk("early-output") {
             child.output = cut_early_output(child.output).await;
@@ -66,7 +65,7 @@ impl Sprites {
         self.world.log([argv.clone(), head.queries("env")].concat().join(" "));
         let number = self.next_session();
         let id = if self.world.has_quirk("numeric-ids") { json!(number) } else { json!(number.to_string()) };
-        sprite.state.locked().sessions.insert(number.to_string(), child.pid);
+        sprite.state.lock().sessions.insert(number.to_string(), child.pid);
         let session = Session {
             awake,
             id: number.to_string(),
@@ -81,12 +80,10 @@ impl Sprites {
     }
 
     pub(super) fn kill(&self, sprite: &Sprite, id: &str) -> Answer {
-        let state = sprite.state.locked();
-        let (pid, machine) = state
-            .sessions
-            .get(id)
-            .zip(state.machine.as_ref())
-            .ok_or_else(|| error(404, "not_found", "no such session"))?;
+        let state = sprite.state.lock();
+        let (Some(pid), Some(machine)) = (state.sessions.get(id), &state.machine) else {
+            return Err(not_found("no such session"));
+        };
         machine.signal(-pid, Signal::KILL);
         Ok(lines([json!({ "type": "killed", "pid": pid }), json!({ "type": "complete", "exit_code": 137 })]))
     }
@@ -99,14 +96,10 @@ fn describe(awake: &Awake, head: &Head, is_terminal: bool) -> Spawn {
     let mut spawn = awake.machine.command([&enter[..], &head.queries("cmd")].concat());
     let env = head.queries("env");
     if !env.is_empty() {
-        spawn.env = env
-            .iter()
-            .filter_map(|pair| pair.split_once('='))
-            .map(|(name, value)| (name.into(), value.into()))
-            .collect();
+        let pairs = env.iter().filter_map(|pair| pair.split_once('='));
+        spawn.env = pairs.map(|(name, value)| (name.into(), value.into())).collect();
     }
-    let size = |name, default| head.query(name).and_then(|size| size.parse().ok()).unwrap_or(default);
-    spawn.terminal = is_terminal.then(|| (size("rows", 24), size("cols", 80)));
+    spawn.terminal = is_terminal.then(|| (head.number("rows", 24), head.number("cols", 80)));
     (spawn.has_stdin, spawn.own_session) = (head.query("stdin").as_deref() == Some("true"), true);
     spawn
 }
@@ -151,10 +144,9 @@ impl Session {
                 has_exited = true;
                 std::future::ready((!self.omits_exit).then(|| exit_message(status, terminal.is_some())))
             });
-            let most = if let Fault::Cut(most) | Fault::Shortened(most) | Fault::Stalled(most) = self.fault {
-                most
-            } else {
-                usize::MAX
+            let most = match self.fault {
+                Fault::Cut(most) | Fault::Shortened(most) | Fault::Stalled(most) => most,
+                _ => usize::MAX,
             };
             let mut outgoing =
                 stream::iter([self.info.to_string().into()]).chain(data).chain(end).take(most).map(Ok).boxed();
@@ -177,9 +169,8 @@ impl Session {
             }
             sink.send(Message::Close(None)).await.ok()?;
             // Unread input would make the close a reset.
-            tokio::time::timeout(LINGER, messages.take_while(|message| std::future::ready(message.is_ok())).count())
-                .await
-                .ok()
+            let drain = messages.take_while(|message| std::future::ready(message.is_ok())).count();
+            tokio::time::timeout(LINGER, drain).await.ok()
         });
         let sprite = awake.sprite.clone();
         let _awake = awake.world.has_quirk("detached-awake").then_some(awake);
@@ -189,7 +180,7 @@ impl Session {
         if !is_told && tokio::time::timeout(limit, &mut rest).await.is_err() {
             machine.kill_tree(pid);
         }
-        sprite.state.locked().sessions.remove(&id);
+        sprite.state.lock().sessions.remove(&id);
     }
 }
 
@@ -214,8 +205,11 @@ async fn listen(messages: &mut SplitStream<Socket>, stdin: &mut Option<Sender>, 
             }
             (Message::Text(text), Some(terminal)) => {
                 let order: Value = serde_json::from_str(text).unwrap_or_default();
-                let size = order["rows"].as_u64().zip(order["cols"].as_u64()).filter(|_| order["type"] == "resize");
-                size.into_iter().for_each(|(rows, columns)| terminal.resize((rows as u16, columns as u16)));
+                if order["type"] == "resize"
+                    && let (Some(rows), Some(columns)) = (order["rows"].as_u64(), order["cols"].as_u64())
+                {
+                    terminal.resize((rows as u16, columns as u16));
+                }
                 continue;
             }
             (Message::Close(_), _) => return,

@@ -13,7 +13,7 @@ use tokio_tungstenite::tungstenite::handshake::derive_accept_key;
 use tokio_tungstenite::tungstenite::protocol::{Role, WebSocketConfig};
 use tokio_util::io::ReaderStream;
 
-use super::{Sprite, Sprites, error};
+use super::{Sprite, Sprites, bad_request};
 use crate::call::{Answer, Head, Reply, empty, with_header};
 
 pub(super) type Socket = WebSocketStream<TokioIo<Upgraded>>;
@@ -21,7 +21,7 @@ pub(super) type Socket = WebSocketStream<TokioIo<Upgraded>>;
 /// Returns the 101, and the socket to come. There is none if the 101 never arrives.
 pub(super) fn upgrade(head: &Head) -> Answer<(Reply, impl Future<Output = Option<Socket>> + use<>)> {
     let asked = head.header("sec-websocket-key").zip(head.0.extensions.get::<OnUpgrade>().cloned());
-    let (key, upgraded) = asked.ok_or_else(|| error(400, "bad_request", "this route needs a WebSocket upgrade"))?;
+    let (key, upgraded) = asked.ok_or_else(|| bad_request("this route needs a WebSocket upgrade"))?;
     let reply = with_header(with_header(empty(101), "upgrade", "websocket"), "connection", "Upgrade");
     let socket = async move {
         let config = WebSocketConfig::default().read_buffer_size(16 * 1024);
@@ -38,9 +38,8 @@ impl Sprites {
             let target: Value = serde_json::from_slice(&messages.next().await?.ok()?.into_data()).ok()?;
             let port = u16::try_from(target["port"].as_u64().filter(|_| target["host"] == "localhost")?).ok()?;
             let (reader, mut writer) = awake.machine.connect(port).await.ok()?.into_split();
-            sink.send(json!({ "status": "connected", "target": format!("localhost:{port}") }).to_string().into())
-                .await
-                .ok()?;
+            let greeting = json!({ "status": "connected", "target": format!("localhost:{port}") });
+            sink.send(greeting.to_string().into()).await.ok()?;
             let inward = async {
                 while let Some(Ok(message)) = messages.next().await {
                     if message.is_binary() {

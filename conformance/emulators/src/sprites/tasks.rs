@@ -4,12 +4,14 @@ use std::collections::HashMap;
 use std::convert::Infallible;
 use std::io;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
+use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use serde_json::json;
 use tempfile::TempDir;
 use tokio::net::UnixListener;
@@ -18,7 +20,7 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::call::{Call, Reply, empty, json};
 use crate::options::duration;
 use crate::server::accepted;
-use crate::world::{Locked, World};
+use crate::world::World;
 
 const LONGEST: Duration = Duration::from_secs(3600);
 
@@ -34,16 +36,15 @@ pub(super) struct Tasks {
 impl Tasks {
     pub(super) fn serve(world: &Arc<World>) -> io::Result<Self> {
         let (folder, ends) = (tempfile::tempdir_in(world.folder())?, Ends::default());
-        let (listener, world, shared) =
-            (UnixListener::bind(folder.path().join("api.sock"))?, world.clone(), ends.clone());
+        let listener = UnixListener::bind(folder.path().join("api.sock"))?;
+        let world = world.clone();
+        let shared = ends.clone();
         let server = tokio::spawn(async move {
             loop {
                 let (stream, _) = accepted(|| listener.accept()).await;
                 let (world, ends) = (world.clone(), shared.clone());
                 let service = service_fn(move |request| answer(world.clone(), ends.clone(), Call::from(request)));
-                tokio::spawn(
-                    hyper::server::conn::http1::Builder::new().serve_connection(TokioIo::new(stream), service),
-                );
+                tokio::spawn(http1::Builder::new().serve_connection(TokioIo::new(stream), service));
             }
         });
         Ok(Self { ends, folder, _server: AbortOnDropHandle::new(server) })
@@ -55,14 +56,14 @@ impl Tasks {
 
     /// The last moment, up to `now`, at which a task held the sprite.
     pub(super) fn held_until(&self, now: Timestamp) -> Timestamp {
-        self.ends.locked().values().copied().max().unwrap_or(Timestamp::UNIX_EPOCH).min(now)
+        self.ends.lock().values().copied().max().unwrap_or(Timestamp::UNIX_EPOCH).min(now)
     }
 }
 
 async fn answer(world: Arc<World>, ends: Ends, mut call: Call) -> Result<Reply, Infallible> {
     let (body, segments, now) = (call.json().await.unwrap_or_default(), call.head.segments(), world.now());
     let expire = body["expire"].as_u64().map(Duration::from_secs).or_else(|| duration(body["expire"].as_str()?).ok());
-    let mut ends = ends.locked();
+    let mut ends = ends.lock();
     Ok(match (call.head.method(), &segments.iter().map(String::as_str).collect::<Vec<_>>()[..], expire) {
         ("PUT", ["v1", "tasks", name], Some(expire)) if expire <= LONGEST => {
             ends.insert((*name).into(), now + expire);
@@ -76,10 +77,8 @@ async fn answer(world: Arc<World>, ends: Ends, mut call: Call) -> Result<Reply, 
             None => empty(404),
         },
         ("GET", ["v1", "tasks"], _) => {
-            let live = ends
-                .iter()
-                .filter(|(_, end)| **end > now)
-                .map(|(name, end)| json!({ "name": name, "expires_at": end }));
+            let live = ends.iter().filter(|(_, end)| **end > now);
+            let live = live.map(|(name, end)| json!({ "name": name, "expires_at": end }));
             json(200, json!({ "tasks": live.collect::<Vec<_>>() }))
         }
         _ => empty(400),
