@@ -5,7 +5,7 @@ use std::time::Duration;
 use sandfan_emulators::Vendor;
 use sandfan_testkit::{Project, Sdk, cloud_table, emulate};
 
-use crate::measure::{Target, compare, in_turns, sandfan, seconds, take_branches, watch, write_plan};
+use crate::measure::{CONFIG, Target, compare, in_turns, sandfan, seconds, take_branches, watch, write_plan};
 
 /// `bench.py` has the same number.
 const TASKS: usize = 20;
@@ -20,7 +20,7 @@ pub(crate) fn beside_sdks(rounds: u8) {
         })
         .unwrap();
         let (project, sdk, kind) = (Project::new(), Sdk::find("bench").unwrap(), name.to_lowercase());
-        project.write("../home/.config/sandfan/config.toml", format!("[providers.{kind}]\n{}", cloud_table(&cloud)));
+        project.write(CONFIG, format!("[providers.{kind}]\n{}", cloud_table(&cloud)));
         write_plan(&project, &format!("defaults.provider = '{kind}'"), vec!["echo edit >>README".into(); TASKS]);
         let requests = || cloud.traffic().requests as f64;
         let [own, own_requests, own_memory, other, other_requests, other_memory] = in_turns(rounds, || {

@@ -6,7 +6,7 @@ use futures::TryStreamExt;
 use sandfan::{Chunk, Command, Config, JobEvent, Offsets, Provider, Source, Spec, Workspace};
 use sandfan_testkit::{GNU_IMAGE, Project, Ran, Sshd};
 
-use crate::measure::{Target, compare, in_turns, peak_memory, state, time, use_docker};
+use crate::measure::{CONFIG, Target, compare, in_turns, peak_memory, state, time, use_docker};
 
 /// The variable that makes this program the library's side. It holds `PROVIDER WORK`.
 pub(crate) const CLIENT: &str = "SANDFAN_BENCH_CLIENT";
@@ -17,7 +17,7 @@ const COMMANDS: usize = 200;
 #[tokio::main]
 pub(crate) async fn client(job: &str) {
     let (provider, work) = job.split_once(' ').unwrap();
-    let tables = std::fs::read_to_string("../home/.config/sandfan/config.toml").unwrap();
+    let tables = std::fs::read_to_string(CONFIG).unwrap();
     let config = Config::builder(".").trusted_text("bench", &tables).unwrap().build().unwrap();
     let workspace = config.provider(provider).unwrap().create(&Spec::new(Source::head("."))).await.unwrap();
     let (flood, start) = (Command::new("head").args(["-c", &GIB.to_string(), "/dev/zero"]), Instant::now());
@@ -52,8 +52,8 @@ impl Hosts {
     fn new() -> Self {
         let (project, sshd) = (Project::new(), Sshd::start("").unwrap());
         let docker = use_docker(&project);
-        let tables = project.sh("cat ../home/.config/sandfan/config.toml");
-        project.write("../home/.config/sandfan/config.toml", format!("{tables}\n{}", sshd.table(sshd.port)));
+        let tables = project.sh(&format!("cat {CONFIG}"));
+        project.write(CONFIG, format!("{tables}\n{}", sshd.table(sshd.port)));
         std::fs::remove_file(sshd.file("home/.bashrc")).unwrap();
         let (key, known, port) = (sshd.file("key"), sshd.file("known_hosts"), sshd.port);
         let ssh = format!("ssh -F /dev/null -i {key:?} -o UserKnownHostsFile={known:?} -p {port} -S $TOP/socket");
@@ -113,13 +113,8 @@ pub(crate) fn stream(rounds: u8) {
             let [own, memory] = hosts.ours(provider, "stream");
             [own, memory, hosts.theirs(&script), 1024.0 / hosts.ours(provider, "job")[0]]
         });
-        compare(
-            &format!("1 GiB through `stream` on {}", title(provider)),
-            "s",
-            &own,
-            (name, &other),
-            Target::AtLeast(0.8),
-        );
+        let work = format!("1 GiB through `stream` on {}", title(provider));
+        compare(&work, "s", &own, (name, &other), Target::AtLeast(0.8));
         state("its memory", "MiB", &memory, Target::AtMost(64.0));
         state("the same as a job", "MiB/s", &job, Target::None);
     }

@@ -42,11 +42,8 @@ fn copy_of(repository: &Path, provider: &str) -> Project {
         git ls-files -s | grep ^100644 | cut -f 2 | grep -x '[a-z][-a-z_/]*[.][a-z]*' | tail -n {TASKS} >../files"
     ));
     let files = project.sh("cat ../files");
-    write_plan(
-        &project,
-        &format!("defaults.provider = '{provider}'"),
-        files.lines().map(|file| format!("echo edit >>{file}")),
-    );
+    let edits = files.lines().map(|file| format!("echo edit >>{file}"));
+    write_plan(&project, &format!("defaults.provider = '{provider}'"), edits);
     project
 }
 
@@ -97,12 +94,8 @@ pub(crate) fn with_prepare() {
     for (which, most) in [("first", 40.0), ("second", 20.0)] {
         let spent = Samples(vec![time(&mut sandfan(&project, &["run", "../plan.toml", "-j", "4"]))]);
         take_branches(&project, 16);
-        state(
-            &format!("16 Docker tasks, 4 at a time, with a 20 s `prepare`: {which} run"),
-            "s",
-            &spent,
-            Target::AtMost(most),
-        );
+        let work = format!("16 Docker tasks, 4 at a time, with a 20 s `prepare`: {which} run");
+        state(&work, "s", &spent, Target::AtMost(most));
     }
     time(&mut sandfan(&project, &["gc", "--include", "snapshots"]));
 }

@@ -5,6 +5,9 @@ use std::time::{Duration, Instant};
 
 use sandfan_testkit::{GNU_IMAGE, Project, Ran, docker};
 
+/// The user's config file, from a project's root.
+pub(crate) const CONFIG: &str = "../home/.config/sandfan/config.toml";
+
 /// The `sandfan` that was built with this program.
 pub(crate) fn sandfan(project: &Project, args: &[&str]) -> Command {
     let mut command = project.command(std::env::current_exe().unwrap().with_file_name("sandfan"));
@@ -15,10 +18,7 @@ pub(crate) fn sandfan(project: &Project, args: &[&str]) -> Command {
 /// Points sandfan and the `docker` command in this project at the engine, and returns the latter.
 pub(crate) fn use_docker(project: &Project) -> String {
     let host = docker("docker context inspect --format '{{.Endpoints.docker.Host}}'");
-    project.write(
-        "../home/.config/sandfan/config.toml",
-        format!("[providers.docker]\nhost = '{host}'\nimage = '{GNU_IMAGE}'\n"),
-    );
+    project.write(CONFIG, format!("[providers.docker]\nhost = '{host}'\nimage = '{GNU_IMAGE}'\n"));
     format!("docker -H {host}")
 }
 

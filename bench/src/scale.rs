@@ -6,7 +6,9 @@ use rustix::process::{Pid, Signal, kill_process};
 use sandfan_emulators::{Options, Vendor};
 use sandfan_testkit::{Project, cloud_table, emulate};
 
-use crate::measure::{Samples, Target, compare, in_turns, sandfan, state, take_branches, time, watch, write_plan};
+use crate::measure::{
+    CONFIG, Samples, Target, compare, in_turns, sandfan, state, take_branches, time, watch, write_plan,
+};
 
 const CROWD: usize = 500;
 const QUIET: Duration = Duration::from_secs(10);
@@ -17,13 +19,8 @@ fn cpu_seconds(project: &Project) -> f64 {
     let ticks = |process: std::fs::DirEntry| {
         let read = |name| Some(String::from_utf8_lossy(&std::fs::read(process.path().join(name)).ok()?).into_owned());
         let stat = read("environ").filter(|environ| environ.contains(&mark)).and_then(|_| read("stat"))?;
-        stat.rsplit_once(')')?
-            .1
-            .split_whitespace()
-            .skip(11)
-            .take(4)
-            .map(|field| field.parse::<u64>().ok())
-            .sum::<Option<u64>>()
+        let times = stat.rsplit_once(')')?.1.split_whitespace().skip(11).take(4);
+        times.map(|field| field.parse::<u64>().ok()).sum::<Option<u64>>()
     };
     let total: u64 = std::fs::read_dir("/proc").unwrap().flatten().filter_map(ticks).sum();
     total as f64 / rustix::param::clock_ticks_per_second() as f64
@@ -34,19 +31,17 @@ pub(crate) fn crowd() {
     let cloud = emulate(Vendor::E2b, Options::lift_limits).unwrap();
     for (provider, name) in [("worktree", "worktrees"), ("e2b", "emulated E2B")] {
         let (project, mut load, mut interrupted) = (Project::new(), 0.0, Instant::now());
-        project.write("../home/.config/sandfan/config.toml", format!("[providers.e2b]\n{}", cloud_table(&cloud)));
-        write_plan(
-            &project,
-            &format!("defaults.provider = '{provider}'"),
-            vec!["touch work; echo up; exec sleep 3600".into(); CROWD],
-        );
+        project.write(CONFIG, format!("[providers.e2b]\n{}", cloud_table(&cloud)));
+        let lines = vec!["touch work; echo up; exec sleep 3600".into(); CROWD];
+        write_plan(&project, &format!("defaults.provider = '{provider}'"), lines);
         let mut limited = project.command("sh");
         limited.args(["-c", r#"ulimit -Sn 1024; exec "$0" run ../plan.toml -j 500"#]);
         let (_, memory) = watch(limited.arg(sandfan(&project, &[]).get_program()), 130, |pid| {
             let count = "cat .git/sandfan/runs/*/tasks/*/*/run.stdout 2>/dev/null | wc -l";
-            let has_started =
-                |_| (std::thread::sleep(Duration::from_secs(1)), project.sh(count)).1 == CROWD.to_string();
-            (0..600).any(has_started);
+            let start = Instant::now();
+            while project.sh(count) != CROWD.to_string() && start.elapsed() < Duration::from_secs(600) {
+                std::thread::sleep(Duration::from_secs(1));
+            }
             std::thread::sleep(QUIET);
             let before = cpu_seconds(&project);
             std::thread::sleep(QUIET);

@@ -27,8 +27,16 @@ pub(crate) struct Run {
 
 impl Run {
     pub(crate) fn new(provider: AnyProvider, gpu: Option<Gpu>, reachable: Option<String>) -> Self {
-        let (ledger, owner, (fixture, workspace)) = (Ledger::new(provider.clone()), Owner::new(), Default::default());
-        Self { provider, gpu, reachable, owner, ledger, fixture, workspace }
+        let ledger = Ledger::new(provider.clone());
+        Self {
+            provider,
+            gpu,
+            reachable,
+            owner: Owner::new(),
+            ledger,
+            fixture: OnceCell::new(),
+            workspace: OnceCell::new(),
+        }
     }
 
     async fn standard_repo(&self) -> Result<&Fixture> {
@@ -50,9 +58,8 @@ impl Run {
 
     /// The seconds that each of some trivial commands takes in the shared workspace, if there is one.
     pub(crate) async fn time_commands(&self) -> Result<Vec<f64>> {
-        let (Some(workspace), mut seconds) = (self.workspace.get().and_then(Creation::peek), Vec::new()) else {
-            return Ok(Vec::new());
-        };
+        let Some(workspace) = self.workspace.get().and_then(Creation::peek) else { return Ok(Vec::new()) };
+        let mut seconds = Vec::new();
         for _ in 0..TIMED_COMMANDS {
             let started = Instant::now();
             workspace.clone()?.exec(&Command::new("true")).await?;

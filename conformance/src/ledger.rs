@@ -1,11 +1,12 @@
 //! The record of what a check, or a whole run, has made. Each thing is in it before it exists.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Instant;
 
 use futures::FutureExt;
 use futures::future::{BoxFuture, Shared, join_all};
+use parking_lot::Mutex;
 use sandfan_core::{AnyProvider, AnyWorkspace, Cancel, Error, Progress, Provider, Result, Spec, WorkspaceId};
 
 use crate::fixture::Fixture;
@@ -30,10 +31,6 @@ pub(crate) struct Tally {
     pub(crate) queued: BTreeMap<WorkspaceId, String>,
 }
 
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 /// Dropping it removes everything in the background.
 pub(crate) struct Ledger {
     provider: AnyProvider,
@@ -48,20 +45,20 @@ impl Ledger {
     }
 
     pub(crate) fn tally(&self) -> Tally {
-        locked(&self.tally).clone()
+        self.tally.lock().clone()
     }
 
     pub(crate) fn keep(&self, fixture: Fixture) {
-        locked(&self.made).fixtures.push(fixture);
+        self.made.lock().fixtures.push(fixture);
     }
 
     pub(crate) fn expect(&self, id: &WorkspaceId) {
-        locked(&self.made).workspaces.entry(id.clone()).or_default();
+        self.made.lock().workspaces.entry(id.clone()).or_default();
     }
 
     pub(crate) fn expect_snapshot(&self, name: &str) {
-        locked(&self.made).snapshots.push(name.into());
-        locked(&self.tally).snapshots += 1;
+        self.made.lock().snapshots.push(name.into());
+        self.tally.lock().snapshots += 1;
     }
 
     /// The create runs in a task of its own, so that an interrupted check can wait for it to settle.
@@ -70,13 +67,13 @@ impl Ledger {
         let (plain, listener) = (spec.clone(), tally.clone());
         let spec = spec.cancel_with(self.closing.clone()).on_progress(move |news| {
             if let Progress::Queued(why) = &news {
-                locked(&listener).queued.insert(plain.get_id().clone(), why.clone());
+                listener.lock().queued.insert(plain.get_id().clone(), why.clone());
             }
             plain.report(news);
         });
         let task = tokio::spawn(async move {
             let (started, workspace) = (Instant::now(), provider.create(&spec).await);
-            let mut tally = locked(&tally);
+            let mut tally = tally.lock();
             let seconds = tally.queued.remove(spec.get_id()).is_none().then(|| started.elapsed().as_secs_f64());
             let workspace = workspace?;
             tally.created.entry(spec.get_id().clone()).or_insert(seconds);
@@ -84,14 +81,14 @@ impl Ledger {
         });
         let creation = task.map(|joined| joined.unwrap_or_else(|_| Err(Error::other("the provider panicked"))));
         let creation = creation.boxed().shared();
-        locked(&self.made).workspaces.entry(id).or_default().push(creation.clone());
+        self.made.lock().workspaces.entry(id).or_default().push(creation.clone());
         creation
     }
 
     /// Starts to remove everything. The future, which may be dropped, describes what would not go.
     pub(crate) fn close(&self) -> impl Future<Output = Vec<String>> + use<> {
         self.closing.cancel();
-        let (made, provider) = (std::mem::take(&mut *locked(&self.made)), self.provider.clone());
+        let (made, provider) = (std::mem::take(&mut *self.made.lock()), self.provider.clone());
         let removal = tokio::spawn(async move {
             let Made { workspaces, snapshots, fixtures } = made;
             let remove = workspaces.into_iter().map(async |(id, creations)| {

@@ -53,7 +53,10 @@ pub struct CheckResult {
 impl fmt::Display for CheckResult {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:<11} {}", self.status, self.name)?;
-        self.reason.iter().try_for_each(|reason| write!(f, ": {}", printable(reason)))
+        if let Some(reason) = &self.reason {
+            write!(f, ": {}", printable(reason))?;
+        }
+        Ok(())
     }
 }
 

@@ -45,6 +45,11 @@ async fn create_with(cx: &Cx, capability: Capability, spec: Spec) -> Outcome<Any
     Err(Stop::Unsupported)
 }
 
+/// Ends the check as unsupported unless the provider declares the capability.
+fn require(cx: &Cx, capability: Capability) -> Outcome {
+    if has(cx, capability) { Ok(()) } else { Err(Stop::Unsupported) }
+}
+
 /// Returns the feature, after checking that it is there exactly if it is declared.
 fn feature<T>(cx: &Cx, capability: Capability, accessor: Option<T>) -> Outcome<T> {
     ensure!(accessor.is_some() == has(cx, capability), "the accessor and the `{capability}` capability disagree");
@@ -95,7 +100,8 @@ async fn answers(cx: &Cx, url: &str, word: &str) -> Outcome<bool> {
 }
 
 async fn isolation(cx: Cx) -> Outcome {
-    let workspace = feature(&cx, Capability::Isolation, has(&cx, Capability::Isolation).then_some(cx.shared().await?))?;
+    require(&cx, Capability::Isolation)?;
+    let workspace = cx.shared().await?;
     let on_host = Command::new("test").arg("-e").arg(cx.standard_repo().await?.path());
     ensure!(!workspace.exec(&on_host).await?.status.success(), "the host's repository is visible");
     let other = cx.fresh().await?;
@@ -166,7 +172,7 @@ async fn ports(cx: Cx) -> Outcome {
 }
 
 async fn preview_url(cx: Cx) -> Outcome {
-    feature(&cx, Capability::PreviewUrl, has(&cx, Capability::PreviewUrl).then_some(()))?;
+    require(&cx, Capability::PreviewUrl)?;
     let port = some_port();
     let workspace = cx.create(&cx.standard_spec().await?.port(port)).await?;
     let endpoint = feature(&cx, Capability::Ports, workspace.ports())?.endpoint(port).await?;
@@ -200,8 +206,8 @@ async fn network_policy(cx: Cx) -> Outcome {
 }
 
 async fn persistent(cx: Cx) -> Outcome {
-    let workspace =
-        feature(&cx, Capability::Persistent, has(&cx, Capability::Persistent).then_some(cx.shared().await?))?;
+    require(&cx, Capability::Persistent)?;
+    let workspace = cx.shared().await?;
     let year = Duration::from_secs(365 * 24 * 3600);
     cx.provider().validate(&cx.standard_spec().await?.lifetime(year))?;
     Ok(workspace.keep_alive(SystemTime::now() + year).await?)
@@ -214,11 +220,9 @@ async fn snapshot(cx: Cx) -> Outcome {
     }
     let (repo, store) = (cx.repo("").await?, feature(&cx, Capability::Snapshot, cx.provider().snapshots())?);
     let first = cx.start(repo.head()).await?;
-    sh(
-        &first,
-        r#"mkdir build; echo built >build/out; echo tool >"$HOME/tool"; echo stray >stray; echo edit >notes.txt"#,
-    )
-    .await?;
+    let edits =
+        r#"mkdir build; echo built >build/out; echo tool >"$HOME/tool"; echo stray >stray; echo edit >notes.txt"#;
+    sh(&first, edits).await?;
     first.files().write(first.files().scratch().join("private"), "private").await?;
     let tag = cx.snapshot_tag()?;
     let name = feature(&cx, Capability::Snapshot, first.snapshot())?.take_tagged(&tag).await?;

@@ -1,4 +1,6 @@
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
 
 use sandfan_core::{LeftBehindReason, Progress, Source, Workspace};
 use sandfan_git::Repo;
@@ -203,11 +205,11 @@ async fn lfs_content_arrives_and_edits_come_back_as_pointers(cx: Cx) -> Outcome 
     let seen = warnings.clone();
     let spec = cx.spec(repo.head()).on_progress(move |news| {
         if let Progress::Warning(text) = news {
-            seen.lock().unwrap_or_else(PoisonError::into_inner).push(text);
+            seen.lock().push(text);
         }
     });
     let workspace = cx.create(&spec).await?;
-    let warnings = warnings.lock().unwrap_or_else(PoisonError::into_inner).concat();
+    let warnings = warnings.lock().concat();
     ensure!(warnings.contains("1 Git LFS file"), "no warning names the missing content: {warnings:?}");
     sh(&workspace, "touch have.big lack.big").await?;
     ensure!(workspace.fetch_diff().await?.is_empty(), "untouched LFS files are in the diff");

@@ -90,9 +90,8 @@ async fn the_longest_argument_works_and_a_longer_one_is_refused(cx: Cx) -> Outco
 async fn malformed_commands_are_refused(cx: Cx) -> Outcome {
     let workspace = cx.shared().await?;
     let reserved = Command::new("true").env("sf_program", "x");
-    for command in
-        [reserved, Command::new(""), Command::new("echo").arg("a\0b"), Command::new("true").env("a=b; c", "")]
-    {
+    let bad_name = Command::new("true").env("a=b; c", "");
+    for command in [reserved, Command::new(""), Command::new("echo").arg("a\0b"), bad_name] {
         ensure_eq!(kind(workspace.exec(&command).await), Some(ErrorKind::InvalidInput));
     }
     Ok(())
@@ -143,10 +142,8 @@ async fn the_working_directory_is_relative_or_absolute(cx: Cx) -> Outcome {
 async fn a_missing_program_is_an_error(cx: Cx) -> Outcome {
     let workspace = cx.shared().await?;
     for program in ["sandfan-no-such-program", "./notes.txt", "./src", "exit", "-x"] {
-        ensure_eq!(
-            (program, kind(workspace.exec(&Command::new(program)).await)),
-            (program, Some(ErrorKind::ProgramNotFound))
-        );
+        let error = kind(workspace.exec(&Command::new(program)).await);
+        ensure_eq!((program, error), (program, Some(ErrorKind::ProgramNotFound)));
     }
     Ok(())
 }

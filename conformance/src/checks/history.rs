@@ -37,10 +37,8 @@ async fn commits_and_merges_keep_their_ids(cx: Cx) -> Outcome {
         git checkout -q --detach $base; echo b >b; git add b; git commit -qm b; git merge -q --no-edit $side";
     let (diff, _) = after(&cx, &workspace, edits).await?;
     ensure_eq!(diff.commit.as_str(), sh(&workspace, "git rev-parse HEAD").await?);
-    ensure_eq!(
-        (paths(&diff), diff.ancestry, diff.unfinished),
-        (vec!["a".into(), "b".into()], Ancestry::Descends, None)
-    );
+    ensure_eq!(paths(&diff), ["a", "b"]);
+    ensure_eq!((diff.ancestry, diff.unfinished), (Ancestry::Descends, None));
     Ok(())
 }
 

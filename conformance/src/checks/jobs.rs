@@ -243,10 +243,8 @@ async fn a_job_that_dies_without_a_status_is_lost_and_not_rerun(cx: Cx) -> Outco
     job.send(0, "\n").await?;
     let followed = follow_all(&job).await?;
     ensure!(!followed.status().is_ok_and(|status| status.code() != 137), "it ended as {:?}", followed.end);
-    ensure_eq!(
-        (followed.text(), workspace.jobs().start(&id, &command).await?.wait().await?),
-        ("so far\n".into(), followed.end)
-    );
+    ensure_eq!(followed.text(), "so far\n");
+    ensure_eq!(workspace.jobs().start(&id, &command).await?.wait().await?, followed.end);
     ensure_eq!(sh(&workspace, format!("cat {tally}")).await?, "ran");
     Ok(())
 }

@@ -58,10 +58,8 @@ async fn a_timeout_ends_the_whole_tree_and_keeps_the_output(cx: Cx) -> Outcome {
 async fn a_timeout_first_asks_politely(cx: Cx) -> Outcome {
     let polite = Command::shell(format!("trap 'echo cleaned; exit 0' TERM; sleep {FOREVER} & wait"));
     let output = cx.shared().await?.exec(&polite.timeout(Duration::from_secs(2))).await?;
-    ensure_eq!(
-        (output.stdout_text().as_ref(), output.status.timed_out(), output.status.success()),
-        ("cleaned\n", true, false)
-    );
+    ensure_eq!(output.stdout_text(), "cleaned\n");
+    ensure!(output.status.timed_out() && !output.status.success(), "the status is {}", output.status);
     Ok(())
 }
 

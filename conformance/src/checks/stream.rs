@@ -74,12 +74,8 @@ async fn both_streams_carry_megabytes_in_order(cx: Cx) -> Outcome {
     let workspace = cx.shared().await?;
     let copy = Command::shell(format!("cat >{0}; cat {0} >&2 & cat {0}; wait; rm {0}", scratch_word(&workspace)));
     let output = workspace.stream(&copy.input(input.clone())).await?.wait_with_output(usize::MAX).await?;
-    ensure!(
-        output.stdout == input && output.stderr == input,
-        "got {} and {} bytes",
-        output.stdout.len(),
-        output.stderr.len()
-    );
+    ensure!(output.stdout == input, "stdout has {} wrong bytes", output.stdout.len());
+    ensure!(output.stderr == input, "stderr has {} wrong bytes", output.stderr.len());
     Ok(())
 }
 

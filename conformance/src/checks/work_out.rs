@@ -162,11 +162,8 @@ async fn a_link_in_the_place_of_an_ignored_folder_stays_out(cx: Cx) -> Outcome {
 
 async fn fetching_disturbs_neither_index_nor_head_and_needs_no_lock(cx: Cx) -> Outcome {
     let workspace = cx.fresh().await?;
-    sh(
-        &workspace,
-        r#"echo a >a; git add a; echo b >b; echo c >>notes.txt; : >"$(git rev-parse --git-path index.lock)""#,
-    )
-    .await?;
+    let edits = r#"echo a >a; git add a; echo b >b; echo c >>notes.txt; : >"$(git rev-parse --git-path index.lock)""#;
+    sh(&workspace, edits).await?;
     let state = r#"git hash-object --stdin <"$(git rev-parse --git-path index)"; git rev-parse HEAD; git --no-optional-locks status --porcelain"#;
     let before = sh(&workspace, state).await?;
     ensure_eq!(paths(&workspace.fetch_diff().await?), ["a", "b", "notes.txt"]);
@@ -185,9 +182,8 @@ async fn saving_needs_no_identity_hook_or_signing_key(cx: Cx) -> Outcome {
 }
 
 async fn deleting_dot_git_loses_no_work(cx: Cx) -> Outcome {
-    compare(&cx, "echo a >a; git add a; git commit -qm a; echo b >b; rm -rf .git", "echo a >a; echo b >b")
-        .await
-        .map(drop)
+    let edits = "echo a >a; git add a; git commit -qm a; echo b >b; rm -rf .git";
+    compare(&cx, edits, "echo a >a; echo b >b").await.map(drop)
 }
 
 async fn a_large_change_arrives(cx: Cx) -> Outcome {
@@ -205,10 +201,8 @@ async fn the_options_set_the_message_the_patch_and_the_limit(cx: Cx) -> Outcome 
     let clone = deliver(cx.standard_repo().await?, &diff).await?;
     ensure_eq!(clone.sh_with(r#"git log -1 --format=%B "$1""#, &diff.commit).await?, message);
     ensure_eq!(workspace.fetch_diff_with(&DiffOptions::default().without_patch()).await?.patch.len(), 0);
-    ensure_eq!(
-        kind(workspace.fetch_diff_with(&DiffOptions::default().max_transfer(50_000)).await),
-        Some(ErrorKind::TooLarge)
-    );
+    let limited = workspace.fetch_diff_with(&DiffOptions::default().max_transfer(50_000)).await;
+    ensure_eq!(kind(limited), Some(ErrorKind::TooLarge));
     Ok(())
 }
 
@@ -234,11 +228,9 @@ async fn artifacts_are_named_and_stay_out_of_the_tree(cx: Cx) -> Outcome {
     ensure_eq!(paths(&diff), ["code", "out/link"]);
     for name in ["build/ignored.bin", "out/a b", "out/deep/c"] {
         let left = diff.left_behind.iter().find(|left| left.path.to_str() == Some(name));
-        ensure_eq!(left.map(|left| left.reason), Some(LeftBehindReason::Artifact));
-        ensure_eq!(
-            workspace.files().read(left.map_or(name.as_ref(), |left| left.rescue.as_path())).await?,
-            format!("{name}\n")
-        );
+        let left = left.ok_or_else(|| super::Stop::failed(format!("{name} is not named")))?;
+        ensure_eq!(left.reason, LeftBehindReason::Artifact);
+        ensure_eq!(workspace.files().read(&left.rescue).await?, format!("{name}\n"));
     }
     ensure!(diff.left_behind.iter().all(|left| !left.path.ends_with("link")), "a symlink is taken for an artifact");
     Ok(())
@@ -274,10 +266,9 @@ async fn an_unreadable_folder_is_not_taken_for_an_empty_one(cx: Cx) -> Outcome {
     let workspace = cx.fresh().await?;
     sh(&workspace, "mkdir locked; echo work >locked/file; chmod 000 locked").await?;
     // Root can read it all the same.
-    ensure!(
-        workspace.fetch_diff().await.map_or(true, |diff| paths(&diff) == ["locked/file"]),
-        "its work was passed over"
-    );
+    if let Ok(diff) = workspace.fetch_diff().await {
+        ensure!(paths(&diff) == ["locked/file"], "its work was passed over");
+    }
     Ok(())
 }
 

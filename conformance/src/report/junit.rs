@@ -44,11 +44,9 @@ impl Report {
             "    <properties>".into(),
         ];
         for (name, latency) in self.latency.iter() {
-            let figures = [("median", latency.median), ("p95", latency.p95), ("max", latency.max)];
-            lines.extend(
-                figures
-                    .map(|(figure, value)| format!(r#"      <property name="{name}.{figure}" value="{value:.4}"/>"#)),
-            );
+            for (figure, value) in [("median", latency.median), ("p95", latency.p95), ("max", latency.max)] {
+                lines.push(format!(r#"      <property name="{name}.{figure}" value="{value:.4}"/>"#));
+            }
         }
         lines.push("    </properties>".into());
         lines.extend(self.checks.iter().chain([&last]).map(case));

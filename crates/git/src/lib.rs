@@ -33,7 +33,7 @@ pub use filters::Filtered;
 pub use include::without_included_files;
 pub use inspect::InTheWay;
 pub use merge::MergedTree;
-pub use relocate::relocate;
+pub use relocate::{is_editable_install, relocate};
 pub use repo::Repo;
 pub use sandfan_process::quote;
 pub use sync::Synced;

@@ -16,6 +16,12 @@ pub fn relocate(text: &str, from: &str, to: &str) -> Option<String> {
     (copied > 0).then(|| moved + &text[copied..])
 }
 
+/// Whether a file in a Python environment is of a kind that holds the path of an editable install.
+pub fn is_editable_install(file: &std::path::Path) -> bool {
+    let name = file.file_name().unwrap_or_default().to_string_lossy();
+    name.starts_with("__editable__") || name.ends_with(".pth") || name.ends_with(".egg-link")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -20,7 +20,8 @@ pub(crate) struct Connections([[OnceCell<Client>; 2]; 2]);
 
 impl Connections {
     pub(crate) async fn to(&self, address: &Address) -> Result<&Client> {
-        let (is_loopback, is_secure) = (address.is_loopback(), address.is_secure());
+        let is_loopback = address.is_loopback();
+        let is_secure = address.is_secure();
         let build = async || {
             let built = tokio::task::spawn_blocking(move || build(is_loopback, is_secure)).await;
             built.map_err(|error| Error::other("cannot set up an HTTP client").with_source(error))?

@@ -74,6 +74,10 @@ pub(crate) fn code(failure: &Failure) -> &str {
     failure.refusal.as_ref().map_or("", |refusal| refusal.field("code"))
 }
 
+pub(crate) fn is_missing_route(failure: &Failure) -> bool {
+    matches!(failure.status(), Some(404 | 501))
+}
+
 /// Makes the control plane's service. It does no I/O.
 pub(crate) fn connect(config: &DaytonaConfig) -> Result<Service> {
     let address = match settings::find("api_url", config.api_url.as_deref(), &["DAYTONA_V2_API_URL"]) {
@@ -90,9 +94,8 @@ pub(crate) fn connect(config: &DaytonaConfig) -> Result<Service> {
 fn refuse_self_hosted() -> Result<()> {
     let is_daytonas = |address: Address| ["app.daytona.io", "api.daytona.com"].contains(&address.host());
     for name in ["DAYTONA_API_URL", "DAYTONA_SERVER_URL", "DAYTONA_V0_API_URL"] {
-        if settings::find("", None, &[name])
-            .is_some_and(|url| !Address::parse(url.value.expose(), name).is_ok_and(is_daytonas))
-        {
+        let Some(url) = settings::find("", None, &[name]) else { continue };
+        if !Address::parse(url.value.expose(), name).is_ok_and(is_daytonas) {
             let message = format!(
                 "{name} points at a self-hosted (v0) Daytona, which is not supported, so your key was sent nowhere; \
                  to use Daytona's cloud, unset it or set DAYTONA_V2_API_URL"
@@ -154,7 +157,7 @@ pub(crate) async fn read(request: Request<'_>) -> Result<Option<Described>> {
     Ok(described.filter(|described| described.state() != State::Gone))
 }
 
-/// The ids that a listing nominates for one workspace, or for all of ours. It lags both ways.
+/// The ids that a listing has for one workspace, or for all of ours. It can miss new sandboxes and hold deleted ones.
 pub(crate) async fn search(api: &Service, workspace: Option<&WorkspaceId>) -> Result<Vec<String>> {
     #[derive(Deserialize)]
     struct Page {
@@ -166,12 +169,12 @@ pub(crate) async fn search(api: &Service, workspace: Option<&WorkspaceId>) -> Re
     let pages = async |path: &[&str], labels: Option<String>| {
         all_pages(async |cursor| {
             let page = api.get(path).query_if("labels", labels.as_ref()).query_if("cursor", cursor).send().await;
-            let page: Page = page
-                .map_err(|failure| match failure.status() {
-                    Some(404 | 501) => Error::new(ErrorKind::Unsupported, failure.error.message()),
-                    _ => failure.error,
-                })?
-                .json()?;
+            let page: Page = match page {
+                Err(failure) if is_missing_route(&failure) => {
+                    return Err(Error::new(ErrorKind::Unsupported, failure.error.message()));
+                }
+                page => page?.json()?,
+            };
             Ok((page.sandboxes, page.next_cursor))
         })
         .await

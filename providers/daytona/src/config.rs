@@ -9,21 +9,24 @@ use serde::Deserialize;
 const DAY: Duration = Duration::from_secs(24 * 3600);
 
 /// The settings of a [`DaytonaProvider`](crate::DaytonaProvider).
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, smart_default::SmartDefault)]
 #[serde(default, deny_unknown_fields)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct DaytonaConfig {
     /// A registry's image if it holds a `:` or a `/`, and otherwise the name or id of one in the
     /// project. [`DEFAULT_IMAGE`](Self::DEFAULT_IMAGE) by default.
+    #[default(Self::DEFAULT_IMAGE.into())]
     pub image: String,
     /// The region, such as `us-east-ash-1`. The project's by default.
     pub region: Option<String>,
     /// The folder in the sandbox that holds `work` and `state`. `/var/tmp/sandfan` by default, where any user can write.
+    #[default("/var/tmp/sandfan")]
     pub folder: PathBuf,
     /// How long a sandbox lasts if its spec does not say. One hour by default.
     #[serde(deserialize_with = "settings::duration")]
     #[cfg_attr(feature = "schema", schemars(with = "String"))]
+    #[default(Duration::from_secs(3600))]
     pub lifetime: Duration,
     /// What becomes of a sandbox whose time is up. By default it is deleted, unless it has no GPU and is
     /// [to be collected](sandfan_core::Spec::collect_within). Pausing makes sandboxes persistent in
@@ -32,14 +35,17 @@ pub struct DaytonaConfig {
     /// How long a sandbox may take to start before it is replaced. Ten minutes by default.
     #[serde(deserialize_with = "settings::duration")]
     #[cfg_attr(feature = "schema", schemars(with = "String"))]
+    #[default(Duration::from_secs(600))]
     pub start_timeout: Duration,
     /// How long a preview link works: up to seven days, and one by default.
     #[serde(deserialize_with = "settings::duration")]
     #[cfg_attr(feature = "schema", schemars(with = "String"))]
+    #[default(DAY)]
     pub link_lifetime: Duration,
     /// If not empty, the only domains and IPv4 blocks that commands may connect to.
     pub allow: Vec<String>,
     /// The most creates in a second. 5 by default. It slows down by itself if Daytona asks.
+    #[default(5.0)]
     pub creates_per_second: f64,
     /// The API key, in place of `DAYTONA_API_KEY`.
     #[cfg_attr(feature = "schema", schemars(with = "String"))]
@@ -49,6 +55,7 @@ pub struct DaytonaConfig {
     /// How much history a workspace gets.
     pub history: History,
     /// Whether Git LFS files get their content, where this machine has it. On by default.
+    #[default(true)]
     pub lfs: bool,
     /// `.gitignore` patterns of ignored files to copy in.
     pub include: Vec<String>,
@@ -64,29 +71,9 @@ impl DaytonaConfig {
         if self.link_lifetime > 7 * DAY {
             return Err(Error::invalid("`link_lifetime` can be 168h at most"));
         }
-        settings::check_image(&self.image).and(settings::check_allow(&self.allow))?;
-        settings::check_folder(&self.folder).and(settings::check_rate(self.creates_per_second))
-    }
-}
-
-impl Default for DaytonaConfig {
-    fn default() -> Self {
-        let (region, allow, api_key, api_url, history, include) = Default::default();
-        Self {
-            image: Self::DEFAULT_IMAGE.into(),
-            region,
-            folder: "/var/tmp/sandfan".into(),
-            lifetime: Duration::from_secs(3600),
-            on_expiry: None,
-            start_timeout: Duration::from_secs(600),
-            link_lifetime: DAY,
-            allow,
-            creates_per_second: 5.0,
-            api_key,
-            api_url,
-            history,
-            lfs: true,
-            include,
-        }
+        settings::check_image(&self.image)?;
+        settings::check_allow(&self.allow)?;
+        settings::check_folder(&self.folder)?;
+        settings::check_rate(self.creates_per_second)
     }
 }

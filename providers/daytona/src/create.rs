@@ -73,17 +73,23 @@ impl Daytona {
             // Later than our own limit, at which a sandbox is replaced.
             "create_timeout_seconds": (seconds(self.config.start_timeout) + 60).min(86400),
         });
-        let mut set = |fields: &[&str], value: Option<Value>| {
-            fields.iter().zip(value.iter().cycle()).for_each(|(field, value)| body[field] = value.clone());
-        };
-        set(&["persistent"], terms.pauses.then_some(true.into()));
-        set(&["region_id"], self.config.region.as_deref().map(Into::into));
         // One of Daytona's cores is two CPUs.
-        set(&["cpu", "cores_max"], cpus.map(|cpus| (cpus / 2.0).into()));
-        set(&["memory_mib", "memory_max_mib"], memory.map(|bytes| bytes.div_ceil(1 << 20).into()));
-        set(&["gpu"], gpu.as_ref().map(|gpu| gpu.count.get().into()));
-        set(&["gpu_type"], gpu.as_ref().and_then(|gpu| Some(gpu.model.as_ref()?.to_lowercase().into())));
-        set(&["network_policy"], self.network_policy(*network));
+        let cores = cpus.map(|cpus| cpus / 2.0);
+        let memory_mib = memory.map(|bytes| bytes.div_ceil(1 << 20));
+        let optional = [
+            ("persistent", json!(terms.pauses.then_some(true))),
+            ("region_id", json!(self.config.region)),
+            ("cpu", json!(cores)),
+            ("cores_max", json!(cores)),
+            ("memory_mib", json!(memory_mib)),
+            ("memory_max_mib", json!(memory_mib)),
+            ("gpu", json!(gpu.as_ref().map(|gpu| gpu.count))),
+            ("gpu_type", json!(gpu.as_ref().and_then(|gpu| gpu.model.as_deref()).map(str::to_lowercase))),
+            ("network_policy", json!(self.network_policy(*network))),
+        ];
+        for (field, value) in optional.into_iter().filter(|(_, value)| !value.is_null()) {
+            body[field] = value;
+        }
         body
     }
 
@@ -122,7 +128,7 @@ impl Daytona {
                 Err(failure) => failure,
             };
             if terms.pauses && terms.lifetime > SHORTEST_SESSION && is_about(&failure, &["timeout_seconds"]) {
-                // It loses nothing if it is paused before it has had its time.
+                // A shorter run loses nothing, since the sandbox is then paused and not deleted.
                 terms.lifetime = SHORTEST_SESSION;
             } else if terms.pauses && may_give_up_pausing && refuses_persistence(&failure) {
                 self.give_up_pausing(&failure, spec);
@@ -150,13 +156,14 @@ impl Daytona {
     async fn send_create(&self, api: &Service, spec: &Spec, body: &Value) -> Result<Described, Failure> {
         let path: &[&str] = if body.get("gpu").is_some() { &["sandboxes", "gpu"] } else { &["sandboxes"] };
         let send = |cancel: &Cancel| {
-            let request = api.post(path).json(body).header("idempotency-key", spec.get_id().as_str());
-            let request =
-                self.config.region.iter().fold(request, |request, region| request.header("x-daytona-region", region));
+            let mut request = api.post(path).json(body).header("idempotency-key", spec.get_id().as_str());
+            if let Some(region) = &self.config.region {
+                request = request.header("x-daytona-region", region);
+            }
             request.repeatable().paced(&self.creates).cancel_with(cancel).send()
         };
         let answer = match send(spec.get_cancel()).await {
-            // Only its answer says what there is to remove.
+            // The sandbox may exist, and only the answer gives the id that is needed to remove it.
             Err(failure) if failure.in_doubt && failure.error.kind() == ErrorKind::Cancelled => {
                 send(&Cancel::new()).await
             }
@@ -166,7 +173,8 @@ impl Daytona {
     }
 
     pub(crate) fn explain(&self, failure: Failure, spec: &Spec) -> Error {
-        let (terms, words) = (self.preferred_terms(spec), failure.error.message());
+        let terms = self.preferred_terms(spec);
+        let words = failure.error.message();
         let is_about_size = is_about(&failure, &["cpu", "cores", "memory", "gpu"]);
         let resize = "change `cpus`, `memory` or `gpu`";
         if failure.error.kind() == ErrorKind::NotFound && spec.get_snapshot().is_none() {

@@ -1,6 +1,8 @@
 //! Images: those that come from a registry, and our snapshots.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use backon::{ConstantBuilder, Retryable};
 
 use sandfan_cloud::all_pages;
 use sandfan_cloud::settings::SNAPSHOT_PREFIX;
@@ -10,10 +12,11 @@ use serde::Deserialize;
 use serde_json::json;
 
 use crate::DaytonaConfig;
-use crate::api::{LONG_POLL_MS, code, explain};
+use crate::api::{LONG_POLL_MS, code, explain, is_missing_route};
 
 const MAX_WAIT: Duration = Duration::from_secs(3600);
-const RELEASE_TIME: Duration = Duration::from_secs(30);
+/// How often to try, a second apart, to remove an image that a deleted sandbox still holds.
+const RELEASE_TRIES: usize = 30;
 /// In case a server answers a long poll at once.
 const PAUSE: Duration = Duration::from_millis(250);
 
@@ -39,7 +42,9 @@ pub(crate) async fn resolve(api: &Service, config: &DaytonaConfig, spec: &Spec) 
     spec.report(Progress::Step(format!("importing the image {image}")));
     let import = |region: Option<&str>| {
         let mut body = json!({ "source": { "type": "registry", "ref": image } });
-        region.iter().for_each(|region| body["region_id"] = json!(region));
+        if let Some(region) = region {
+            body["region_id"] = json!(region);
+        }
         api.post(&["images"]).json(&body).repeatable().send()
     };
     let answer = match import(region.as_deref()).await {
@@ -92,18 +97,14 @@ pub(crate) async fn snapshots(api: &Service) -> Result<Vec<String>> {
         // A server has one of these two routes.
         let ask = |path: &[&str]| api.get(path).query_if("cursor", Option::clone(&cursor)).send();
         let page: Page = match ask(&["images", "search"]).await {
-            Err(failure) if matches!(failure.status(), Some(404 | 501)) => ask(&["images"]).await?,
+            Err(failure) if is_missing_route(&failure) => ask(&["images"]).await?,
             answer => answer?,
         }
         .json()?;
         Ok((page.images, page.next_cursor))
     });
-    Ok(images
-        .await?
-        .into_iter()
-        .filter_map(|image| image.name)
-        .filter(|name| name.starts_with(SNAPSHOT_PREFIX))
-        .collect())
+    let names = images.await?.into_iter().filter_map(|image| image.name);
+    Ok(names.filter(|name| name.starts_with(SNAPSHOT_PREFIX)).collect())
 }
 
 /// Removes a snapshot, but none of the user's own images.
@@ -111,14 +112,8 @@ pub(crate) async fn remove(api: &Service, name: &str) -> Result<()> {
     if !name.starts_with(SNAPSHOT_PREFIX) {
         return Ok(());
     }
-    let started = Instant::now();
-    loop {
-        match api.delete(&["images", name]).send_if_there().await {
-            // A sandbox that was just deleted still holds on to it.
-            Err(failure) if failure.status() == Some(409) && started.elapsed() < RELEASE_TIME => {
-                tokio::time::sleep(PAUSE * 4).await
-            }
-            answer => return Ok(answer.map(drop)?),
-        }
-    }
+    let delete = || api.delete(&["images", name]).send_if_there();
+    let pauses = ConstantBuilder::new().with_max_times(RELEASE_TRIES);
+    delete.retry(pauses).when(|failure| failure.status() == Some(409)).await?;
+    Ok(())
 }

@@ -14,7 +14,8 @@ use crate::api::code;
 use crate::machine::DaytonaMachine;
 
 /// The stream may have no heartbeat, so silence only makes us connect again, ever less often.
-const SILENCE: (Duration, Duration) = (Duration::from_secs(5), Duration::from_secs(60));
+const MIN_SILENCE: Duration = Duration::from_secs(5);
+const MAX_SILENCE: Duration = Duration::from_secs(60);
 /// How many connections in a row may end with nothing new.
 const MAX_FRUITLESS: u32 = 10;
 /// A frame holds 64 KiB at most.
@@ -54,16 +55,8 @@ fn malformed() -> Error {
 
 impl Logs {
     pub(crate) fn new(machine: DaytonaMachine, process: String) -> Self {
-        Self {
-            machine,
-            process,
-            connection: None,
-            cursor: None,
-            silence: SILENCE.0,
-            fruitless: 0,
-            end: None,
-            is_over: false,
-        }
+        let silence = MIN_SILENCE;
+        Self { machine, process, connection: None, cursor: None, silence, fruitless: 0, end: None, is_over: false }
     }
 
     /// The next frame. The last is the exit. Only `eof` ends the output, never a closed stream.
@@ -74,7 +67,9 @@ impl Logs {
             match name.as_str() {
                 "log" => {
                     let Event { cursor, channel, data, .. } = parse()?;
-                    (self.cursor, self.silence, self.fruitless) = (Some(cursor.ok_or_else(malformed)?), SILENCE.0, 0);
+                    self.cursor = Some(cursor.ok_or_else(malformed)?);
+                    self.silence = MIN_SILENCE;
+                    self.fruitless = 0;
                     let bytes = BASE64_STANDARD.decode(data).map_err(|_| malformed())?.into();
                     match channel.as_str() {
                         "stdout" | "pty" => return Ok(Some(Frame::Stdout(bytes))),
@@ -110,7 +105,7 @@ impl Logs {
             if let Some(event) = parser.next()? {
                 return Ok(event);
             }
-            match tokio::time::timeout(self.silence, incoming.next(SILENCE.1 * 2)).await {
+            match tokio::time::timeout(self.silence, incoming.next(MAX_SILENCE * 2)).await {
                 Ok(Ok(Some(piece))) => {
                     parser.unread.extend_from_slice(&piece);
                     continue;
@@ -122,7 +117,7 @@ impl Logs {
                     tokio::time::sleep(Duration::from_millis(20) * self.fruitless.pow(2)).await;
                     self.fruitless += 1;
                 }
-                Err(_) => (self.silence, self.fruitless) = ((self.silence * 2).min(SILENCE.1), 0),
+                Err(_) => (self.silence, self.fruitless) = ((self.silence * 2).min(MAX_SILENCE), 0),
             }
             self.connection = None;
         }
@@ -142,22 +137,16 @@ impl Logs {
     }
 
     async fn exit(&mut self) -> Result<i32> {
-        let process = &self.process;
+        let path = &["processes", &self.process];
         let Event { reason, exit_code, signal, .. } = match self.end.take() {
             Some(end) => end,
-            None => self
-                .machine
-                .toolbox(|toolbox| async move { toolbox.get(&["processes", process]).send().await })
-                .await?
-                .json()?,
+            None => self.machine.toolbox(|toolbox| async move { toolbox.get(path).send().await }).await?.json()?,
         };
+        let no_status = "the command ended with no exit status, as when its sandbox restarts";
         match (reason.as_deref(), exit_code) {
             (Some("exited"), Some(code)) => Ok(code),
             (Some("signaled" | "timed_out"), _) => Ok(sandfan_process::signal_exit_code(&signal.unwrap_or_default())),
-            _ => Err(Error::new(
-                ErrorKind::Transport,
-                "the command ended with no exit status, as when its sandbox restarts",
-            )),
+            _ => Err(Error::new(ErrorKind::Transport, no_status)),
         }
     }
 }
@@ -178,11 +167,11 @@ impl Parser {
                     return Ok(Some((std::mem::take(&mut self.name), std::mem::take(&mut self.data))));
                 }
                 [] => self.name.clear(),
-                [b'd', b'a', b't', b'a', b':', data @ ..] => self.data.extend_from_slice(data),
-                [b'e', b'v', b'e', b'n', b't', b':', name @ ..] => {
-                    self.name = String::from_utf8_lossy(name).trim().into()
-                }
-                _ => {}
+                line => match line.split_at_checked(memchr::memchr(b':', line).map_or(0, |colon| colon + 1)) {
+                    Some((b"data:", data)) => self.data.extend_from_slice(data),
+                    Some((b"event:", name)) => self.name = String::from_utf8_lossy(name).trim().into(),
+                    _ => {}
+                },
             }
         }
         if self.unread.len() + self.data.len() > MAX_LINE { Err(malformed()) } else { Ok(None) }

@@ -65,7 +65,10 @@ impl DaytonaMachine {
                     Err(failure) if is_away(&failure) => Value::Null,
                     Err(failure) => return Err(self.diagnose(failure).await),
                 };
-                if let Some(id) = id_of(&listed["items"][0]).filter(|_| listed["items"][0]["name"] == **name) {
+                let first = &listed["items"][0];
+                if first["name"] == **name
+                    && let Some(id) = id_of(first)
+                {
                     return Ok(id);
                 }
             } else {
@@ -85,7 +88,8 @@ impl Transport for DaytonaMachine {
         let relay = Relay::new(&self.layout());
         let process = self.start(json!({ "kind": "exec", "argv": relay.command(), "stdin": "open" })).await?;
         let remote = Remote { machine: self.clone(), process, relay: Some(relay.clone()) };
-        let (frames, reporter) = (remote.frames(), remote.clone());
+        let frames = remote.frames();
+        let reporter = remote.clone();
         Ok(channel_of_calls(remote, relay.meter(frames, move |argv| reporter.clone().run(argv))))
     }
 
@@ -134,11 +138,11 @@ impl Remote {
     /// Starts another command, whose output is of no interest.
     async fn run(self, argv: Vec<String>) -> Result<()> {
         let body = json!({ "kind": "exec", "argv": argv, "cwd": "/", "stdin": "closed", "keepLogs": "none" });
-        self.settle(self.machine.post(&["processes"], &body, true).await).await.map(drop)
+        self.was_accepted(self.machine.post(&["processes"], &body, true).await).await.map(drop)
     }
 
     /// Says whether the process took the call, or no longer can.
-    async fn settle(&self, answer: Result<Response, Failure>) -> Result<bool> {
+    async fn was_accepted(&self, answer: Result<Response, Failure>) -> Result<bool> {
         match answer {
             Ok(_) => Ok(true),
             Err(failure) if code(&failure).starts_with("STDIN_") || code(&failure).starts_with("PROCESS_") => Ok(false),
@@ -147,7 +151,7 @@ impl Remote {
     }
 
     async fn call(&self, name: &str, body: Value, is_repeatable: bool) -> Result<bool> {
-        self.settle(self.machine.post(&["processes", &self.process, name], &body, is_repeatable).await).await
+        self.was_accepted(self.machine.post(&["processes", &self.process, name], &body, is_repeatable).await).await
     }
 }
 
@@ -156,8 +160,8 @@ impl RemoteInput for Remote {
     /// A write has no offset, so one whose answer was lost cannot be made again.
     async fn write(&self, piece: Bytes) -> Result<bool> {
         for part in piece.chunks(MAX_WRITE) {
-            if !self.call("stdin", json!({ "data": BASE64_STANDARD.encode(part), "encoding": "base64" }), false).await?
-            {
+            let body = json!({ "data": BASE64_STANDARD.encode(part), "encoding": "base64" });
+            if !self.call("stdin", body, false).await? {
                 return Ok(false);
             }
         }
@@ -173,9 +177,9 @@ impl RemoteInput for Remote {
 
     /// It sends no signal, since Daytona's reach every descendant, also those that should live on.
     async fn leave(&self, has_ended: bool) -> Result<()> {
-        match self.relay.as_ref().filter(|_| !has_ended) {
-            Some(relay) => tokio::try_join!(self.close(), self.clone().run(relay.release())).map(drop),
-            None => Ok(()),
+        match &self.relay {
+            Some(relay) if !has_ended => tokio::try_join!(self.close(), self.clone().run(relay.release())).map(drop),
+            _ => Ok(()),
         }
     }
 }

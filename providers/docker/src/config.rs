@@ -7,7 +7,7 @@ use serde::Deserialize;
 use crate::platform::Platform;
 
 /// The settings of a [`DockerProvider`](crate::DockerProvider).
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, smart_default::SmartDefault)]
 #[serde(default, deny_unknown_fields)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
@@ -27,6 +27,7 @@ pub struct DockerConfig {
     /// Who runs commands: `NAME`, `UID` or `UID:GID`. The image's user by default.
     pub user: Option<String>,
     /// The most processes and threads in one container. 4096 by default.
+    #[default(4096)]
     pub pids: u32,
     /// Whether `sudo` and other setuid programs work inside the container. Off by default.
     pub allow_sudo: bool,
@@ -37,6 +38,7 @@ pub struct DockerConfig {
     /// How much history a workspace gets.
     pub history: History,
     /// Whether Git LFS files get their content, where this machine has it. On by default.
+    #[default(true)]
     pub lfs: bool,
     /// `.gitignore` patterns of ignored files to copy in.
     pub include: Vec<String>,
@@ -61,26 +63,5 @@ impl DockerConfig {
 
     pub(crate) fn chosen_platform(&self) -> Result<Option<Platform>> {
         self.platform.as_ref().map(|text| Platform::parse(text, "`platform`")).transpose()
-    }
-}
-
-impl Default for DockerConfig {
-    fn default() -> Self {
-        let (image, user, host, history, include) = Default::default();
-        Self {
-            image,
-            platform: None,
-            devcontainer: false,
-            devcontainer_file: None,
-            devcontainer_without: Vec::new(),
-            user,
-            pids: 4096,
-            allow_sudo: false,
-            host,
-            gpus: Vec::new(),
-            history,
-            lfs: true,
-            include,
-        }
     }
 }

@@ -7,6 +7,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
+use backon::Retryable;
 use bollard::Docker;
 use bollard::models::{
     ContainerCreateBody, ContainerSummary, ContainerSummaryStateEnum as State, DeviceRequest, HostConfig, Mount,
@@ -84,7 +85,8 @@ pub(crate) async fn find(client: &Docker, id: Option<&WorkspaceId>) -> Result<Ve
 }
 
 fn describe(config: &DockerConfig, blueprint: &Blueprint, spec: &Spec) -> ContainerCreateBody {
-    let (resources, names) = (spec.get_resources(), spec.get_labels());
+    let resources = spec.get_resources();
+    let names = spec.get_labels();
     // Every label is set, so that none is inherited from a snapshot.
     let labels = [
         (ID_LABEL, Some(spec.get_id().as_str())),
@@ -146,7 +148,8 @@ pub(crate) async fn start(
         name: Some(format!("{}.new", spec.get_id())),
         platform: Platform::parameter(blueprint.platform.as_ref()),
     };
-    let (body, mut tries) = (describe(config, blueprint, spec), 0);
+    let body = describe(config, blueprint, spec);
+    let mut tries = 0;
     let created = loop {
         match client.create_container(Some(options.clone()), body.clone()).await {
             // The daemon is still carrying out the create of a process that was killed.
@@ -159,10 +162,8 @@ pub(crate) async fn start(
     for warning in created.warnings {
         // With no cgroup for a limit, the daemon drops it and only says so here.
         if warning.contains("discarded") && !warning.contains("PIDs") {
-            return Err(Error::new(
-                ErrorKind::Unsupported,
-                format!("this daemon cannot enforce the limits: {warning}"),
-            ));
+            let message = format!("this daemon cannot enforce the limits: {warning}");
+            return Err(Error::new(ErrorKind::Unsupported, message));
         }
         spec.report(Progress::Warning(warning));
     }
@@ -180,10 +181,9 @@ pub(crate) async fn start(
         hand_over(client, &container, &shell).await
     };
     let Err(error): Result<()> = started.await else { return Ok((exec, shell)) };
-    let shell = client
-        .get_container_archive_info(&container, Some(ContainerArchiveInfoOptions { path: "/bin/sh".into() }))
-        .await;
-    if shell.is_err_and(|missing| status(&missing) == Some(404)) {
+    let options = ContainerArchiveInfoOptions { path: "/bin/sh".into() };
+    let shell_file = client.get_container_archive_info(&container, Some(options)).await;
+    if shell_file.is_err_and(|missing| status(&missing) == Some(404)) {
         let fix = format!("choose one with a shell and git, such as {}", DockerConfig::DEFAULT_IMAGE);
         return Err(Error::new(ErrorKind::Unsupported, format!("the image {} has no /bin/sh: {fix}", blueprint.image)));
     }
@@ -196,7 +196,8 @@ async fn hand_over(client: &Docker, container: &str, shell: &Shell) -> Result<()
     let ids = shell.run(&Script::new("id -u; id -g")).await?;
     let ids: Vec<u32> = String::from_utf8_lossy(&ids).split_whitespace().filter_map(|id| id.parse().ok()).collect();
     let [user, group] = ids[..] else { return Err(Error::other("`id` in the image gives no user and group")) };
-    let (layout, mut tar) = (layout(), tar::Builder::new(Vec::new()));
+    let layout = layout();
+    let mut tar = tar::Builder::new(Vec::new());
     for folder in [layout.work(), SPARE_HOME.as_ref(), layout.state(), &layout.run()] {
         let mut header = tar::Header::new_gnu();
         header.set_entry_type(tar::EntryType::Directory);
@@ -219,18 +220,10 @@ pub(crate) async fn mark_ready(client: &Docker, container: &str, id: &WorkspaceI
 /// Returns once no container has this id, whoever is removing it.
 pub(crate) async fn remove(client: &Docker, id: &WorkspaceId) -> Result<()> {
     for Found { container, .. } in find(client, Some(id)).await? {
-        for tries in 1.. {
-            let options = RemoveContainerOptions { force: true, v: true, ..Default::default() };
-            match client.remove_container(&container, Some(options)).await {
-                Err(error) if status(&error) == Some(409) && tries < 50 => {
-                    tokio::time::sleep(Duration::from_millis(50) * tries).await
-                }
-                removed => {
-                    removed.if_there("remove the container")?;
-                    break;
-                }
-            }
-        }
+        let options = RemoveContainerOptions { force: true, v: true, ..Default::default() };
+        let remove = || client.remove_container(&container, Some(options.clone()));
+        let pauses = (1..50).map(|tries| Duration::from_millis(50) * tries);
+        remove.retry(pauses).when(|error| status(error) == Some(409)).await.if_there("remove the container")?;
     }
     Ok(())
 }

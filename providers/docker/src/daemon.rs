@@ -13,6 +13,7 @@ use crate::errors::Purpose;
 
 /// Docker 20.10.
 const OLDEST_API: ClientVersion = ClientVersion { major_version: 1, minor_version: 41 };
+const SCHEMES: &str = "unix://, tcp:// or ssh://";
 const REQUEST_SECONDS: u64 = 120;
 const FIRST_ANSWER: Duration = Duration::from_secs(20);
 
@@ -49,22 +50,20 @@ fn read_json(path: &Path) -> Option<Value> {
 /// The address that the user has chosen, if any.
 fn chosen(configured: Option<&str>) -> Result<Option<Address>> {
     let folder = variable("DOCKER_CONFIG").map_or(home().join(".docker"), PathBuf::from);
-    let named = configured
-        .map(|host| (host.to_owned(), "`host`"))
-        .or(variable("DOCKER_HOST").map(|host| (host, "DOCKER_HOST")));
-    if let Some((host, origin)) = named {
+    let origin = if configured.is_some() { "`host`" } else { "DOCKER_HOST" };
+    if let Some(host) = configured.map(String::from).or(variable("DOCKER_HOST")) {
         let wants_tls =
             variable("DOCKER_TLS_VERIFY").or(variable("DOCKER_TLS")).is_some() || host.starts_with("https://");
         let tls = wants_tls.then(|| variable("DOCKER_CERT_PATH").map_or(folder, PathBuf::from));
         return Ok(Some(Address { host, tls, origin: origin.into() }));
     }
     let current = || Some(read_json(&folder.join("config.json"))?["currentContext"].as_str()?.to_owned());
-    let Some(context) =
-        variable("DOCKER_CONTEXT").or_else(current).filter(|name| !name.is_empty() && name != "default")
-    else {
+    let context = variable("DOCKER_CONTEXT").or_else(current).unwrap_or_default();
+    if context.is_empty() || context == "default" {
         return Ok(None);
-    };
-    let (origin, hash) = (format!("the Docker context `{}`", one_line(&context, 70)), digest(&context, 32));
+    }
+    let origin = format!("the Docker context `{}`", one_line(&context, 70));
+    let hash = digest(&context, 32);
     let meta = read_json(&folder.join("contexts/meta").join(&hash).join("meta.json")).unwrap_or_default();
     let missing = || Error::invalid(format!("{origin} does not exist: see `docker context ls`"));
     let host = meta["Endpoints"]["docker"]["Host"].as_str().ok_or_else(missing)?.to_owned();
@@ -130,17 +129,12 @@ impl Daemon {
             }
             ("tcp" | "http", None) => Docker::connect_with_http(rest, REQUEST_SECONDS, API_DEFAULT_VERSION),
             ("ssh", _) => Docker::connect_with_ssh(host, REQUEST_SECONDS, API_DEFAULT_VERSION, None),
-            _ => {
-                return Err(Error::invalid(format!(
-                    "{place} is not a daemon's address: use unix://, tcp:// or ssh://"
-                )));
-            }
+            _ => return Err(Error::invalid(format!("{place} is not a daemon's address: use {SCHEMES}"))),
         };
         let what = format!("reach the Docker daemon at {place}");
-        let client = tokio::time::timeout(FIRST_ANSWER, client.to(&what)?.negotiate_version()).await;
-        let client = client
-            .map_err(|_| Error::new(ErrorKind::Timeout, format!("cannot {what}: it does not answer")))?
-            .to(&what)?;
+        let silent = |_| Error::new(ErrorKind::Timeout, format!("cannot {what}: it does not answer"));
+        let negotiation = client.to(&what)?.negotiate_version();
+        let client = tokio::time::timeout(FIRST_ANSWER, negotiation).await.map_err(silent)?.to(&what)?;
         if client.client_version() < OLDEST_API {
             let message =
                 format!("the daemon at {place} speaks API {}: it needs Docker 20.10 or later", client.client_version());

@@ -73,7 +73,8 @@ impl DevContainer {
         if missing.is_empty() {
             return Ok(());
         }
-        let (path, missing) = (self.path.display(), one_line(missing.join(", "), 300));
+        let path = self.path.display();
+        let missing = one_line(missing.join(", "), 300);
         let message = format!("{path}: the image {image} was built without the features {missing}: {PREBUILD}");
         Err(Error::new(ErrorKind::Unsupported, message))
     }

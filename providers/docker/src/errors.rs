@@ -34,10 +34,8 @@ pub(crate) fn failed(what: &str, error: DockerError) -> Error {
     };
     // Such an error holds the whole reply, which may have an image's variables.
     if let DockerError::JsonDataError { message, .. } = &error {
-        return Error::other(format!(
-            "cannot {what}: the daemon's reply is not understood: {}",
-            one_line(message, 300)
-        ));
+        let why = one_line(message, 300);
+        return Error::other(format!("cannot {what}: the daemon's reply is not understood: {why}"));
     }
     match answer(&error) {
         Some(answer) => Error::new(kind, format!("cannot {what}: {}", one_line(answer, 600))),

@@ -33,11 +33,8 @@ pub(crate) fn registry(image: &str) -> &str {
 
 /// With no tag, the daemon would pull every one.
 fn with_tag(image: &str) -> String {
-    if image.rsplit('/').next().is_some_and(|name| name.contains([':', '@'])) {
-        image.into()
-    } else {
-        format!("{image}:latest")
-    }
+    let has_tag = image.rsplit('/').next().is_some_and(|name| name.contains([':', '@']));
+    if has_tag { image.into() } else { format!("{image}:latest") }
 }
 
 pub(crate) async fn login(registry: &str) -> Option<DockerCredentials> {
@@ -92,11 +89,8 @@ pub(crate) async fn replace_if_foreign(
 
 async fn pull(client: &Docker, image: &str, platform: Option<&Platform>, spec: &Spec) -> Result<()> {
     spec.report(Progress::Step(format!("pulling {image}")));
-    let options = CreateImageOptions {
-        from_image: Some(with_tag(image)),
-        platform: Platform::parameter(platform),
-        ..Default::default()
-    };
+    let platform = Platform::parameter(platform);
+    let options = CreateImageOptions { from_image: Some(with_tag(image)), platform, ..Default::default() };
     let mut pull = client.create_image(Some(options), None, login(registry(image)).await).boxed();
     let mut layers = HashMap::new();
     while let Some(news) = next_within(PULL_SILENCE, &format!("pull {image}"), &mut pull).await? {

@@ -60,8 +60,10 @@ impl Platform {
 
 impl fmt::Display for Platform {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "linux/{}", self.architecture)?;
-        self.variant.iter().try_for_each(|variant| write!(f, "/{variant}"))
+        match &self.variant {
+            Some(variant) => write!(f, "linux/{}/{variant}", self.architecture),
+            None => write!(f, "linux/{}", self.architecture),
+        }
     }
 }
 

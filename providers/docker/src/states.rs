@@ -21,9 +21,10 @@ pub(crate) async fn inspect(client: &Docker, container: &str) -> Reply<Container
 fn read_again<T: DeserializeOwned>(error: DockerError) -> Reply<T> {
     let DockerError::JsonDataError { contents, .. } = &error else { return Err(error) };
     let mut reply: Value = serde_json::from_str(contents)?;
-    match &mut reply {
-        Value::Array(summaries) => summaries.iter_mut().filter_map(|summary| summary.get_mut("State")).for_each(rename),
-        details => details.pointer_mut("/State/Status").into_iter().for_each(rename),
+    if let Some(summaries) = reply.as_array_mut() {
+        summaries.iter_mut().filter_map(|summary| summary.get_mut("State")).for_each(rename);
+    } else if let Some(state) = reply.pointer_mut("/State/Status") {
+        rename(state);
     }
     Ok(serde_json::from_value(reply)?)
 }

@@ -78,9 +78,10 @@ impl Exec {
         let code = exit_code(&self.client, &exec).await?;
         let is_running = async || states::inspect(&self.client, &self.container).await.ok()?.state?.running;
         // The daemon accepts a command for a container that is stopping, and then gives it this code.
-        match code == 126 && is_running().await != Some(true) {
-            true => Some(Err(Error::new(ErrorKind::Transport, "the container stopped"))),
-            false => Some(Ok(Frame::Exit(code))),
+        if code == 126 && is_running().await != Some(true) {
+            Some(Err(Error::new(ErrorKind::Transport, "the container stopped")))
+        } else {
+            Some(Ok(Frame::Exit(code)))
         }
     }
 

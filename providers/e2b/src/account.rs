@@ -25,9 +25,7 @@ impl Account {
         let address = |found: Found| Address::parse(found.value.expose(), &found.origin);
         let domain = match settings::find("domain", config.domain.as_deref(), &["E2B_DOMAIN"]) {
             Some(Found { value, .. }) if is_domain(value.expose()) => value.expose().to_owned(),
-            Some(Found { origin, .. }) => {
-                return Err(Error::invalid(format!("{origin} must be a domain, as in e2b.app")));
-            }
+            Some(found) => return Err(Error::invalid(format!("{} must be a domain, as in e2b.app", found.origin))),
             None => SHARED_HOST_DOMAINS[0].into(),
         };
         let api = settings::find("api_url", config.api_url.as_deref(), &["E2B_API_URL"]);

@@ -30,7 +30,7 @@ fn judge(refusal: &Refusal) -> Option<Verdict> {
         (_, "sandbox_create_refused") => Verdict::Final(ErrorKind::Other),
         (_, "idempotency_in_progress" | "idempotency_outcome_unknown") => Verdict::InDoubt,
         (403, _) if says("template") => Verdict::Final(ErrorKind::NotFound),
-        (400, _) if says("Timeout cannot be greater") || says("Max instance length") || says("envd") => {
+        (400, _) if ["Timeout cannot be greater", "Max instance length", "envd"].into_iter().any(says) => {
             Verdict::Final(ErrorKind::Unsupported)
         }
         (409, "") if says("filesystem-only") => Verdict::Final(ErrorKind::Other),
@@ -119,13 +119,14 @@ impl Api {
 
     /// It is not sent again when in doubt, since an older server ignores `key`.
     pub(crate) async fn create<'a>(&'a self, body: &Value, key: &str, cancel: &Cancel) -> Result<Described, Failure> {
+        let mut older_body = body.clone();
+        older_body["secure"] = true.into();
+        if let Some(fields) = older_body.as_object_mut() {
+            fields.remove("pausedRetentionSeconds");
+        }
         let finish = |request: Request<'a>, is_v2: bool| {
-            let mut body = body.clone();
-            if !is_v2 {
-                body["secure"] = true.into();
-                body.as_object_mut().map(|fields| fields.remove("pausedRetentionSeconds"));
-            }
-            request.json(&body).header("idempotency-key", key).paced(&self.creates).cancel_with(cancel)
+            let request = request.json(if is_v2 { body } else { &older_body });
+            request.header("idempotency-key", key).paced(&self.creates).cancel_with(cancel)
         };
         let answer = self.post_newest(&["sandboxes"], finish).await?;
         answer.json().map_err(Failure::in_doubt)
@@ -134,7 +135,8 @@ impl Api {
     /// Resumes the sandbox if it is paused, and makes it last for `lifetime` or more, as far as the plan allows.
     pub(crate) async fn connect<'a>(&'a self, id: &str, lifetime: Duration) -> Result<(), Failure> {
         let allowed = || seconds(self.team.allowed(lifetime));
-        let (mut body, started) = (json!({ "timeout": allowed() }), Instant::now());
+        let mut body = json!({ "timeout": allowed() });
+        let started = Instant::now();
         loop {
             let sent = body.clone();
             let connect = |request: Request<'a>, _| request.json(&sent).repeatable();

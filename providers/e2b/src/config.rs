@@ -7,7 +7,7 @@ use sandfan_git::History;
 use serde::Deserialize;
 
 /// The settings of an [`E2bProvider`](crate::E2bProvider).
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, smart_default::SmartDefault)]
 #[serde(default, deny_unknown_fields)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
@@ -15,16 +15,20 @@ pub struct E2bConfig {
     /// The template's name or id. Empty, as by default, it is `claude` for Claude Code and `base` for anything else.
     pub template: String,
     /// The folder in the sandbox that holds `work` and `state`. `/home/user/sandfan` by default.
+    #[default("/home/user/sandfan")]
     pub folder: PathBuf,
     /// How long a sandbox lasts if its spec does not say. One hour by default.
     #[serde(deserialize_with = "settings::duration")]
     #[cfg_attr(feature = "schema", schemars(with = "String"))]
+    #[default(Duration::from_secs(3600))]
     pub lifetime: Duration,
     /// What becomes of a sandbox whose time is up. By default it is paused, and kept for a week.
+    #[default(OnExpiry::Pause)]
     pub on_expiry: OnExpiry,
     /// If not empty, the only domains, addresses and CIDR blocks that commands may connect to.
     pub allow: Vec<String>,
     /// The most creates in a second. 5 by default. It slows down by itself if E2B asks.
+    #[default(5.0)]
     pub creates_per_second: f64,
     /// The API key, in place of `E2B_API_KEY`.
     #[cfg_attr(feature = "schema", schemars(with = "String"))]
@@ -38,6 +42,7 @@ pub struct E2bConfig {
     /// How much history a workspace gets.
     pub history: History,
     /// Whether Git LFS files get their content, where this machine has it. On by default.
+    #[default(true)]
     pub lfs: bool,
     /// `.gitignore` patterns of ignored files to copy in.
     pub include: Vec<String>,
@@ -53,27 +58,7 @@ impl E2bConfig {
 
     pub(crate) fn check(&self) -> Result<()> {
         settings::check_allow(&self.allow)?;
-        settings::check_folder(&self.folder).and(settings::check_rate(self.creates_per_second))
-    }
-}
-
-impl Default for E2bConfig {
-    fn default() -> Self {
-        let (allow, api_key, domain, api_url, sandbox_url, history, include) = Default::default();
-        Self {
-            template: String::new(),
-            folder: "/home/user/sandfan".into(),
-            lifetime: Duration::from_secs(3600),
-            on_expiry: OnExpiry::Pause,
-            allow,
-            creates_per_second: 5.0,
-            api_key,
-            domain,
-            api_url,
-            sandbox_url,
-            history,
-            lfs: true,
-            include,
-        }
+        settings::check_folder(&self.folder)?;
+        settings::check_rate(self.creates_per_second)
     }
 }

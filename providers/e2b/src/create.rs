@@ -82,8 +82,11 @@ impl E2b {
         }
         // A team that may not name a size can still have a template of that size.
         let size = if api.team.why_no_sizes().is_some() { Size::default() } else { Size::of(spec) };
-        for (field, value) in [("cpuCount", size.cpus), ("memoryMB", size.memory_mb)] {
-            value.into_iter().for_each(|value| body[field] = value.into());
+        if let Some(cpus) = size.cpus {
+            body["cpuCount"] = cpus.into();
+        }
+        if let Some(memory_mb) = size.memory_mb {
+            body["memoryMB"] = memory_mb.into();
         }
         body
     }
@@ -122,7 +125,8 @@ impl E2b {
 
     /// Sees one request through, under an idempotency key of its own. The inner error is a refusal, which has made nothing.
     async fn create_once(&self, api: &Api, spec: &Spec, body: &Value) -> Result<Result<Described, Failure>> {
-        let (key, mut doubts) = (random_token(16), 0);
+        let key = random_token(16);
+        let mut doubts = 0;
         loop {
             let failure = match api.create(body, &key, spec.get_cancel()).await {
                 Ok(created) => return Ok(Ok(created)),

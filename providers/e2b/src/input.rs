@@ -11,22 +11,14 @@ use serde_json::{Value, json};
 
 use crate::connect::{RpcError, client_stream, unary};
 use crate::machine::E2bMachine;
-use crate::transport::{passing, wire_size};
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Input {
-    Pipe,
-    /// Each piece follows its length, and a length of zero is the end.
-    Counted,
-    Terminal,
-}
+use crate::transport::{as_transient, wire_size};
 
 /// A process that envd runs.
 #[derive(Clone)]
 pub(crate) struct Remote {
     pub(crate) machine: E2bMachine,
     pub(crate) pid: u32,
-    pub(crate) input: Input,
+    pub(crate) is_terminal: bool,
 }
 
 /// Whether the process has ended, or has closed its stdin. After any other error it may still be waiting for input.
@@ -34,7 +26,7 @@ fn takes_no_more(error: &RpcError) -> bool {
     let says = |words| error.message.contains(words);
     match error.code.as_str() {
         "not_found" | "failed_precondition" => true,
-        // An older envd has no code for it. The last words are those for a terminal.
+        // Only the latest versions of envd have a code for it. The last words are those for a terminal.
         "internal" => ["closed", "broken pipe", "input/output error"].into_iter().any(says),
         "unknown" => says("error closing stdin"),
         _ => false,
@@ -46,11 +38,14 @@ impl Remote {
         message["process"] = json!({ "pid": self.pid });
         unary(&self.machine.0.envd, method, &message)
     }
+}
 
+#[async_trait]
+impl RemoteInput for Remote {
     /// One call for each piece, whose answer says that envd has written it. A write has no offset,
     /// so one that is in doubt is not made again.
-    async fn send(&self, bytes: &[u8]) -> Result<bool> {
-        let field = if self.input == Input::Terminal { "pty" } else { "stdin" };
+    async fn write(&self, bytes: Bytes) -> Result<bool> {
+        let field = if self.is_terminal { "pty" } else { "stdin" };
         let messages = [
             json!({ "start": { "process": { "pid": self.pid } } }),
             json!({ "data": { "input": { field: BASE64_STANDARD.encode(bytes) } } }),
@@ -60,33 +55,20 @@ impl Remote {
             Ok(Ok(())) => return Ok(true),
             Ok(Err(refused)) if takes_no_more(&refused) => return Ok(false),
             Ok(Err(refused)) => refused.into_error(envd),
-            Err(failure) => passing(failure),
+            Err(failure) => as_transient(failure),
         };
         Err(self.machine.diagnose(error).await)
     }
 
-    async fn close_pipe(&self) -> Result<()> {
-        match self.call("CloseStdin", json!({})).repeatable().send_if_there().await {
-            Err(failure) if !RpcError::of(&failure).is_some_and(|error| takes_no_more(&error)) => Err(passing(failure)),
-            _ => Ok(()),
-        }
-    }
-}
-
-#[async_trait]
-impl RemoteInput for Remote {
-    async fn write(&self, piece: Bytes) -> Result<bool> {
-        match self.input {
-            Input::Counted => self.send(&[format!("{}\n", piece.len()).as_bytes(), &piece].concat()).await,
-            Input::Pipe | Input::Terminal => self.send(&piece).await,
-        }
-    }
-
     async fn close(&self) -> Result<()> {
-        match self.input {
-            Input::Pipe => self.close_pipe().await,
-            Input::Counted => self.send(b"0\n").await.map(drop),
-            Input::Terminal => Ok(()),
+        if self.is_terminal {
+            return Ok(());
+        }
+        match self.call("CloseStdin", json!({})).repeatable().send_if_there().await {
+            Err(failure) if !RpcError::of(&failure).is_some_and(|error| takes_no_more(&error)) => {
+                Err(as_transient(failure))
+            }
+            _ => Ok(()),
         }
     }
 }
@@ -95,7 +77,7 @@ impl RemoteInput for Remote {
 impl Resize for Remote {
     async fn resize(&self, size: TerminalSize) -> Result<()> {
         let update = self.call("Update", json!({ "pty": wire_size(size) }));
-        update.repeatable().send_if_there().await.map(drop).map_err(passing)
+        update.repeatable().send_if_there().await.map(drop).map_err(as_transient)
     }
 }
 

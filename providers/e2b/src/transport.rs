@@ -10,15 +10,11 @@ use sandfan_process::{BOOT, Channel, Frame, Quirks, Transport};
 use serde_json::{Value, json};
 
 use crate::connect::{Event, Events, unary};
-use crate::input::{Input, Remote};
+use crate::input::Remote;
 use crate::machine::E2bMachine;
 
 /// The first envd that can close a process's stdin.
-const CLOSES_STDIN: [u32; 3] = [0, 5, 2];
-/// Before that, each piece of input follows its length, and a length of zero is the end.
-/// Bash leaves a copy of the pipe at 63, which a background child would hold open.
-const COUNTED_STDIN: &str = r#"exec /bin/sh -c "$0" < <(exec 2>/dev/null
-while read -r n && [ "$n" != 0 ] && head -c "$n"; do :; done) 63<&-"#;
+const OLDEST_ENVD: [u32; 3] = [0, 5, 2];
 const START_TRIES: u32 = 6;
 
 pub(crate) fn wire_size(size: TerminalSize) -> Value {
@@ -34,6 +30,10 @@ impl E2bMachine {
     /// A shell does nothing until it has input, so a try that is in doubt is made again. A terminal's
     /// script runs at once, so it is not. envd logs `message`, which must hold no secret.
     pub(crate) async fn start_process(&self, mut message: Value) -> Result<(u32, Events)> {
+        if self.envd_is_before(OLDEST_ENVD) {
+            let message = "the template is too old: build it again, which gives it envd 0.5.2 or later";
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
         let mut tries = 0;
         loop {
             tries += 1;
@@ -51,15 +51,14 @@ impl E2bMachine {
                 return Err(error);
             }
             if tries == START_TRIES {
-                return Err(
-                    Error::new(ErrorKind::Transport, "the sandbox runs, but does not answer").with_source(error)
-                );
+                let message = "the sandbox runs, but does not answer";
+                return Err(Error::new(ErrorKind::Transport, message).with_source(error));
             }
             tokio::time::sleep(Duration::from_millis(20) * (tries - 1).pow(3)).await;
         }
     }
 
-    async fn start(&self, argv: &[&str], input: Input, terminal: Option<TerminalSize>) -> Result<(Channel, Remote)> {
+    async fn start(&self, argv: &[&str], terminal: Option<TerminalSize>) -> Result<(Channel, Remote)> {
         let mut message = json!({ "process": { "cmd": argv[0], "args": argv[1..], "cwd": "/" }, "stdin": true });
         if let Some(path) = self.login_path().await? {
             message["process"]["envs"] = json!({ "PATH": path });
@@ -76,7 +75,7 @@ impl E2bMachine {
             _ if has_ended => Ok(None),
             other => Err(Box::pin(machine.diagnose(other.err().unwrap_or_else(cut_short))).await),
         };
-        let remote = Remote { machine: self.clone(), pid, input };
+        let remote = Remote { machine: self.clone(), pid, is_terminal: terminal.is_some() };
         Ok((channel_of_calls(remote.clone(), futures::stream::try_unfold((events, self.clone(), false), next)), remote))
     }
 
@@ -99,7 +98,7 @@ impl E2bMachine {
 
     pub(crate) async fn kill(&self, pid: Value) -> Result<()> {
         let kill = json!({ "process": { "pid": pid }, "signal": "SIGNAL_SIGKILL" });
-        unary(&self.0.envd, "SendSignal", &kill).repeatable().send_if_there().await.map(drop).map_err(passing)
+        unary(&self.0.envd, "SendSignal", &kill).repeatable().send_if_there().await.map(drop).map_err(as_transient)
     }
 }
 
@@ -110,20 +109,16 @@ pub(crate) fn cut_short() -> Error {
 #[async_trait]
 impl Transport for E2bMachine {
     async fn open(&self) -> Result<Channel> {
-        let started = match self.envd_is_before(CLOSES_STDIN) {
-            true => self.start(&["/bin/bash", "-c", COUNTED_STDIN, BOOT], Input::Counted, None).await,
-            false => self.start(&["/bin/sh", "-c", BOOT], Input::Pipe, None).await,
-        };
-        Ok(started?.0)
+        let (channel, _) = self.start(&["/bin/sh", "-c", BOOT], None).await?;
+        Ok(channel)
     }
 
     async fn open_terminal(&self, script: &Path, size: TerminalSize) -> Result<Channel> {
-        let (channel, remote) =
-            self.start(&["/bin/sh", &script.to_string_lossy()], Input::Terminal, Some(size)).await?;
+        let (channel, remote) = self.start(&["/bin/sh", &script.to_string_lossy()], Some(size)).await?;
         Ok(channel.with_resize(remote))
     }
 
-    /// Every version of envd takes a form. It makes the folder, and gives the file to the sandbox's user.
+    /// envd makes the folder, and gives the file to the sandbox's user.
     async fn store(&self, input: &Payload) -> Result<Option<PathBuf>> {
         let path = input_path(&self.0.layout);
         let upload = || {
@@ -135,7 +130,7 @@ impl Transport for E2bMachine {
                 return Err(failure.error);
             }
             self.wake().await?;
-            upload().await.map_err(passing)?;
+            upload().await.map_err(as_transient)?;
         }
         Ok(Some(path))
     }
@@ -147,7 +142,7 @@ impl Transport for E2bMachine {
     }
 }
 
-/// Leaves it to the next start to find out why the sandbox is away.
-pub(crate) fn passing(failure: Failure) -> Error {
+/// Reports a sandbox that is paused or gone as a failure that may pass. The next start finds out which it is.
+pub(crate) fn as_transient(failure: Failure) -> Error {
     if is_away(&failure.error) { Error::new(ErrorKind::Transport, failure.error.message()) } else { failure.error }
 }

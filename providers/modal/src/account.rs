@@ -11,6 +11,7 @@ use toml::{Table, Value};
 
 use crate::ModalConfig;
 
+const NO_ACTIVE_PROFILE: &str = "needs exactly one active profile: run `modal profile activate`, or set MODAL_PROFILE";
 const SERVERS: &str = "https://api.modal.com,https://api.modal2.com";
 
 pub(crate) struct Account {
@@ -96,11 +97,7 @@ impl Profile {
             }
             (Some(name), _) | (None, &[name]) => name,
             (None, []) if tables.len() < 2 => "default",
-            _ => {
-                return Err(
-                    "needs exactly one active profile: run `modal profile activate`, or set MODAL_PROFILE".into()
-                );
-            }
+            _ => return Err(NO_ACTIVE_PROFILE.into()),
         };
         let keys = tables.get(name).and_then(Value::as_table).cloned().unwrap_or_default();
         Ok(Self { keys, origin: format!("the profile `{name}` in {file}") })

@@ -29,7 +29,10 @@ pub(crate) async fn trust(account: &Account) -> Result<ClientTlsConfig> {
     store.add_parsable_certificates(found.certs);
     if store.is_empty() && account.authorities.is_empty() {
         let error = Error::other("cannot set up TLS: install the system's CA certificates, or set SSL_CERT_FILE");
-        return Err(found.errors.into_iter().take(1).fold(error, Error::with_source));
+        return Err(match found.errors.into_iter().next() {
+            Some(cause) => error.with_source(cause),
+            None => error,
+        });
     }
     let further = account.authorities.iter().map(Certificate::from_pem);
     Ok(ClientTlsConfig::new().trust_anchors(store.roots).ca_certificates(further))
@@ -50,15 +53,18 @@ pub(crate) fn channel(address: &Address, tls: &ClientTlsConfig) -> Result<Channe
     }
     let is_direct =
         address.is_loopback() || std::env::var_os("MODAL_DISABLE_API_PROXY").is_some_and(|value| value == "1");
-    let Some(proxy) = Matcher::from_env().intercept(endpoint.uri()).filter(|_| !is_direct) else {
-        return Ok(endpoint.connect_lazy());
+    let proxy = match Matcher::from_env().intercept(endpoint.uri()) {
+        Some(proxy) if !is_direct => proxy,
+        _ => return Ok(endpoint.connect_lazy()),
     };
     if proxy.uri().scheme_str() != Some("http") {
         return Err(Error::invalid("Modal is reached only through an http:// proxy: change it, or set NO_PROXY"));
     }
     let mut connector = HttpConnector::new();
     connector.set_nodelay(true);
-    let tunnel =
-        proxy.basic_auth().into_iter().cloned().fold(Tunnel::new(proxy.uri().clone(), connector), Tunnel::with_auth);
+    let mut tunnel = Tunnel::new(proxy.uri().clone(), connector);
+    if let Some(login) = proxy.basic_auth() {
+        tunnel = tunnel.with_auth(login.clone());
+    }
     Ok(endpoint.connect_with_connector_lazy(tunnel))
 }

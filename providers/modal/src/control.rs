@@ -1,8 +1,9 @@
 //! Calls to the control plane.
 
 use std::collections::HashSet;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
+
+use parking_lot::{Mutex, MutexGuard};
 
 use sandfan_cloud::Renewed;
 use sandfan_core::{Cancel, Error, ErrorKind, Result, random_token};
@@ -39,17 +40,18 @@ pub(crate) fn uuid() -> String {
 impl Control {
     /// Connects to the first server that answers.
     pub(crate) async fn connect(config: &ModalConfig) -> Result<Self> {
-        let (account, mut headers) = (Account::find(config)?, MetadataMap::new());
-        for (name, found) in [("x-modal-token-id", &account.token_id), ("x-modal-token-secret", &account.token_secret)]
-        {
-            headers.insert(name, header(found.value.expose(), &found.origin)?);
-        }
+        let account = Account::find(config)?;
+        let mut headers = MetadataMap::new();
+        let Account { token_id, token_secret, .. } = &account;
+        headers.insert("x-modal-token-id", header(token_id.value.expose(), &token_id.origin)?);
+        headers.insert("x-modal-token-secret", header(token_secret.value.expose(), &token_secret.origin)?);
         headers.insert("x-modal-client-type", config.client_type.into());
         headers.insert("x-modal-client-version", header(&config.client_version, "`client_version`")?);
         let version = AsciiMetadataValue::from_static(concat!("sandfan-modal/", env!("CARGO_PKG_VERSION")));
         headers.insert("x-modal-libmodal-version", version);
 
-        let (address, others) = (account.servers[0].clone(), account.servers[1..].to_vec());
+        let address = account.servers[0].clone();
+        let others = account.servers[1..].to_vec();
         let tls = connection::trust(&account).await?;
         let channel = connection::channel(&address, &tls)?;
         let mut control =
@@ -59,7 +61,8 @@ impl Control {
             if !control.token.get(control.new_token()).await.is_err_and(is_unreached) {
                 break;
             }
-            (control.channel, control.address) = (connection::channel(&other, &control.tls)?, other);
+            control.channel = connection::channel(&other, &control.tls)?;
+            control.address = other;
         }
         Ok(control)
     }
@@ -69,19 +72,20 @@ impl Control {
     }
 
     pub(crate) fn ended(&self) -> MutexGuard<'_, HashSet<String>> {
-        self.ended.lock().unwrap_or_else(PoisonError::into_inner)
+        self.ended.lock()
     }
 
     async fn new_token(&self) -> Result<(AsciiMetadataValue, Duration), Status> {
         let reply =
             within(DEADLINE / 4, rpc::call(&self.channel, self.headers.clone(), once(&AuthTokenGetRequest {}))).await?;
-        Ok((header(&reply.token, "Modal's token").map_err(rpc::smuggle)?, TOKEN_LIFE))
+        Ok((header(&reply.token, "Modal's token").map_err(rpc::wrap_error)?, TOKEN_LIFE))
     }
 
     async fn attempt<R: Rpc>(&self, request: &R, key: &str, tries: &Tries) -> Result<R::Reply, Status> {
-        let (token, mut headers) = (self.token.get(self.new_token()).await?, self.headers.clone());
+        let token = self.token.get(self.new_token()).await?;
+        let mut headers = self.headers.clone();
         headers.insert("x-modal-auth-token", (*token).clone());
-        headers.insert("x-idempotency-key", header(key, "a key").map_err(rpc::smuggle)?);
+        headers.insert("x-idempotency-key", header(key, "a key").map_err(rpc::wrap_error)?);
         headers.insert("x-retry-attempt", tries.failed.into());
         headers.insert("x-throttle-retry-attempt", tries.throttled.into());
         let reply = within(DEADLINE, rpc::call(&self.channel, headers, once(request))).await;
@@ -102,7 +106,9 @@ impl Control {
         pacer: Option<&Pacer>,
         cancel: &Cancel,
     ) -> Result<R::Reply, Status> {
-        let (key, mut tries, mut pause) = (uuid(), Tries::new(), Duration::ZERO);
+        let key = uuid();
+        let mut tries = Tries::new();
+        let mut pause = Duration::ZERO;
         loop {
             let wait = async {
                 if !pause.is_zero() {
@@ -113,16 +119,18 @@ impl Control {
                 }
                 Ok(())
             };
-            if tries.failed == 0 { cancel.unless(wait).await } else { wait.await }.map_err(rpc::smuggle)?;
-            let status = match self.attempt(&request, &key, &tries).await {
-                Ok(reply) => {
-                    pacer.inspect(|pacer| pacer.speed_up());
-                    return Ok(reply);
-                }
-                Err(status) => status,
-            };
-            pacer.zip(rpc::throttle(&status)).inspect(|(pacer, pause)| pacer.slow_down(*pause));
-            pause = tries.after(status)?;
+            let waited = if tries.failed == 0 { cancel.unless(wait).await } else { wait.await };
+            waited.map_err(rpc::wrap_error)?;
+            let reply = self.attempt(&request, &key, &tries).await;
+            match (pacer, reply.as_ref().map_err(rpc::throttle)) {
+                (Some(pacer), Ok(_)) => pacer.speed_up(),
+                (Some(pacer), Err(Some(asked))) => pacer.slow_down(asked),
+                _ => {}
+            }
+            match reply {
+                Ok(reply) => return Ok(reply),
+                Err(status) => pause = tries.after(status)?,
+            }
         }
     }
 
@@ -144,12 +152,11 @@ impl Control {
 
     pub(crate) fn explain(&self, status: &Status) -> Error {
         let Account { token_id, token_secret, .. } = &self.account;
-        let (error, words) = (rpc::to_error(status, token_secret.value.expose()), status.message().to_lowercase());
+        let error = rpc::to_error(status, token_secret.value.expose());
+        let words = status.message().to_lowercase();
         let advise = |kind, advice: &str| Error::new(kind, format!("{}; {advice}", error.message()));
-        if !rpc::is_in_doubt(status)
-            && words.contains("client")
-            && ["version", "type"].iter().any(|word| words.contains(word))
-        {
+        let is_about_client = words.contains("client") && (words.contains("version") || words.contains("type"));
+        if is_about_client && !rpc::is_in_doubt(status) {
             let fix = "Modal promises nothing to other clients than its own, and has refused this one: \
                        set `client_version` or `client_type` in the provider's table";
             advise(ErrorKind::Unsupported, fix)

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use sandfan_cloud::settings::{AllowList, seconds};
+use sandfan_cloud::settings::{AllowList, SHORTEN, seconds};
 use sandfan_core::text::suggest;
 use sandfan_core::{Error, ErrorKind, Gpu, Network, Result, Spec, format_duration};
 
@@ -51,13 +51,11 @@ pub(crate) fn validate(config: &ModalConfig, spec: &Spec) -> Result<()> {
     let refuse = |message| Err(Error::new(ErrorKind::Unsupported, message));
     if lifetime(config, spec) > MAX_LIFETIME {
         let needed = format_duration(lifetime(config, spec));
-        return refuse(format!(
-            "a sandbox lasts 24h at most, and this one must last {needed}: {}",
-            sandfan_cloud::settings::SHORTEN
-        ));
+        return refuse(format!("a sandbox lasts 24h at most, and this one must last {needed}: {SHORTEN}"));
     }
     let Some(gpu) = &spec.get_resources().gpu else { return Ok(()) };
-    let (name, known) = (gpu_type(gpu), GPUS.iter().copied().chain(config.extra_gpus.iter().map(String::as_str)));
+    let name = gpu_type(gpu);
+    let known = GPUS.iter().copied().chain(config.extra_gpus.iter().map(String::as_str));
     if !known.clone().any(|known| known.eq_ignore_ascii_case(&name)) {
         let hint = suggest(&name, known);
         return refuse(format!("Modal has no GPU `{name}`; {hint} (a new type goes in the provider's `extra_gpus`)"));
@@ -80,23 +78,17 @@ pub(crate) fn define(config: &ModalConfig, shared: &Shared, image_id: String, sp
         // Blocking would close the ports too.
         _ => (NetworkAccessType::Allowlist, AllowList::default()),
     };
+    let resources = Resources { memory_mb, milli_cpu, gpu_config, memory_mb_max: memory_mb, milli_cpu_max: milli_cpu };
+    let ports = wanted.ports.iter().map(|&port| PortSpec { port: port.into() }).collect();
     Sandbox {
         entrypoint_args: ["/bin/sh", "-c", "while :; do sleep 86400; done"].map(Into::into).into(),
         image_id,
         secret_ids: shared.secret_ids.clone(),
-        resources: Some(Resources {
-            memory_mb,
-            milli_cpu,
-            gpu_config,
-            memory_mb_max: memory_mb,
-            milli_cpu_max: milli_cpu,
-        }),
+        resources: Some(resources),
         timeout_secs: seconds(lifetime(config, spec).saturating_add(config.queue_allowance).min(MAX_LIFETIME)),
         volume_mounts: shared.volume_mounts.clone(),
         scheduler_placement: config.region.clone().map(|region| SchedulerPlacement { regions: vec![region] }),
-        open_ports: Some(PortSpecs {
-            ports: wanted.ports.iter().map(|&port| PortSpec { port: port.into() }).collect(),
-        }),
+        open_ports: Some(PortSpecs { ports }),
         network_access: Some(NetworkAccess {
             network_access_type: access.into(),
             allowed_cidrs: allowed.blocks,

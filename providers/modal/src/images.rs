@@ -29,10 +29,8 @@ pub(crate) async fn build(
             reply.metadata.and_then(|metadata| metadata.settings).unwrap_or_default().image_builder_version
         }
     };
-    let base = config
-        .image
-        .starts_with("im-")
-        .then(|| BaseImage { image_id: config.image.clone(), docker_tag: "base".into() });
+    let is_modals = config.image.starts_with("im-");
+    let base = is_modals.then(|| BaseImage { image_id: config.image.clone(), docker_tag: "base".into() });
     let from = format!("FROM {}", base.as_ref().map_or(&config.image, |base| &base.docker_tag));
     // Modal would pass the sandbox's command to the image's entry point, as arguments.
     let lines = [from, "ENTRYPOINT []".into()].into_iter().chain(config.setup.iter().map(|line| format!("RUN {line}")));
@@ -114,8 +112,8 @@ fn is_snapshot(name: &str) -> bool {
 
 /// Gives an image a new name, by which it is listed.
 pub(crate) async fn name_snapshot(control: &Control, image_id: String, name: String) -> Result<String> {
-    if let Err(error) = control.call(ImagePublishRequest { image_id: image_id.clone(), tag: tag(control, &name) }).await
-    {
+    let publish = ImagePublishRequest { image_id: image_id.clone(), tag: tag(control, &name) };
+    if let Err(error) = control.call(publish).await {
         control.call(ImageDeleteRequest { image_id }).await.ok();
         return Err(error);
     }
@@ -123,21 +121,20 @@ pub(crate) async fn name_snapshot(control: &Control, image_id: String, name: Str
 }
 
 pub(crate) async fn of_snapshot(control: &Control, name: &str) -> Result<String> {
-    let found = match is_snapshot(name) {
-        true => control.call_if_there(ImageGetByTagRequest { tag: tag(control, name) }).await?,
-        false => None,
-    };
-    found
-        .map(|found| found.image_id)
-        .ok_or_else(|| Error::new(ErrorKind::NotFound, format!("there is no snapshot {name:?}")))
+    if is_snapshot(name)
+        && let Some(found) = control.call_if_there(ImageGetByTagRequest { tag: tag(control, name) }).await?
+    {
+        return Ok(found.image_id);
+    }
+    Err(Error::new(ErrorKind::NotFound, format!("there is no snapshot {name:?}")))
 }
 
 pub(crate) async fn snapshots(control: &Control) -> Result<Vec<String>> {
     let items = all_pages(async |token: Option<String>| {
-        let (environment_name, tag_prefix) = (control.environment(), SNAPSHOT_PREFIX.into());
-        let page = control
-            .call(ImageListTagsRequest { environment_name, tag_prefix, page_token: token.unwrap_or_default() })
-            .await?;
+        let environment_name = control.environment();
+        let tag_prefix = SNAPSHOT_PREFIX.into();
+        let request = ImageListTagsRequest { environment_name, tag_prefix, page_token: token.unwrap_or_default() };
+        let page = control.call(request).await?;
         Ok((page.items, Some(page.next_page_token)))
     });
     let name = |item: ImageListTagsItem| Some(item.tag.rsplit('/').next()?.strip_suffix(":latest")?.to_owned());

@@ -37,7 +37,8 @@ pub(crate) fn pause(config: &ModalConfig) -> u32 {
 /// Makes a sandbox that ends at `until` park on `volume_id`.
 pub(crate) fn equip(sandbox: &mut Sandbox, config: &ModalConfig, volume_id: String, until: u64) {
     let code: Vec<_> = include_str!("park.sh").lines().map(str::trim).filter(|line| !line.starts_with('#')).collect();
-    let (pause, last_moment) = (pause(config).to_string(), until.saturating_sub(TIME_TO_PACK).to_string());
+    let pause = pause(config).to_string();
+    let last_moment = until.saturating_sub(TIME_TO_PACK).to_string();
     let command = ["/bin/sh", "-c", &code.join("\n"), MOUNT, FOLDER, SIGNS, &pause, &last_moment].map(String::from);
     sandbox.entrypoint_args = command.into_iter().chain(config.volumes.keys().cloned()).collect();
     sandbox.volume_mounts.push(VolumeMount { volume_id, mount_path: MOUNT.into(), allow_background_commits: true });
@@ -71,7 +72,8 @@ impl<'a> Shelves<'a> {
     }
 
     fn request(&self, id: &WorkspaceId) -> VolumeGetOrCreateRequest {
-        let (deployment_name, environment_name) = (format!("{}{id}", self.prefix), self.control.environment());
+        let deployment_name = format!("{}{id}", self.prefix);
+        let environment_name = self.control.environment();
         VolumeGetOrCreateRequest { deployment_name, environment_name, ..Default::default() }
     }
 
@@ -95,7 +97,8 @@ impl<'a> Shelves<'a> {
     }
 
     pub(crate) async fn of_volume(&self, volume_id: String) -> Result<Shelf> {
-        let (request, mut tries) = (VolumeListFiles2Request { volume_id, path: "/".into() }, Tries::new());
+        let request = VolumeListFiles2Request { volume_id, path: "/".into() };
+        let mut tries = Tries::new();
         loop {
             match self.look(&request).await {
                 Ok(shelf) => return Ok(shelf),

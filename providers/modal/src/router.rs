@@ -1,9 +1,10 @@
 //! Calls to a sandbox's command router.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::Stream;
+use parking_lot::Mutex;
 use sandfan_cloud::{Renewed, lost};
 use sandfan_core::{Error, ErrorKind, Result};
 use sandfan_http::Address;
@@ -40,8 +41,8 @@ impl Router {
 
     async fn access(&self) -> Result<Arc<(AsciiMetadataValue, Address)>> {
         let renew = async {
-            let reply = match self.control.try_call(TaskGetCommandRouterAccessRequest { task_id: self.task_id() }).await
-            {
+            let request = TaskGetCommandRouterAccessRequest { task_id: self.task_id() };
+            let reply = match self.control.try_call(request).await {
                 Err(status) if matches!(status.code(), Code::FailedPrecondition | Code::NotFound) => return Err(lost()),
                 reply => reply.map_err(|status| self.control.explain(&status))?,
             };
@@ -57,7 +58,7 @@ impl Router {
     /// A connection with room for one more command.
     pub(crate) async fn lane(&self) -> Result<Lane> {
         let access = self.access().await?;
-        let mut lanes = self.lanes.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut lanes = self.lanes.lock();
         if let Some(lane) = lanes.iter().find(|lane| Arc::strong_count(lane) <= COMMANDS_PER_LANE) {
             return Ok(lane.clone());
         }
@@ -71,7 +72,8 @@ impl Router {
     where
         F: Future<Output = Result<T, Status>>,
     {
-        let (access, mut headers) = (self.access().await.map_err(rpc::smuggle)?, MetadataMap::new());
+        let access = self.access().await.map_err(rpc::wrap_error)?;
+        let mut headers = MetadataMap::new();
         headers.insert("authorization", access.0.clone());
         let reply = call(headers).await;
         if reply.as_ref().is_err_and(|status| status.code() == Code::Unauthenticated) {

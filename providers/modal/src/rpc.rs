@@ -158,7 +158,7 @@ impl Tries {
 }
 
 /// Lets an error of our own pass through a call, and out of [`to_error`] as it was.
-pub(crate) fn smuggle(error: Error) -> Status {
+pub(crate) fn wrap_error(error: Error) -> Status {
     let mut status = Status::data_loss("");
     status.set_source(std::sync::Arc::new(error));
     status

@@ -42,7 +42,8 @@ impl Exec {
             Ok(lane) => lane,
             Err(error) => return Err(machine.diagnose(error).await),
         };
-        let (id, written) = (random_token(16), Mutex::new(Some(0)));
+        let id = random_token(16);
+        let written = Mutex::new(Some(0));
         let exec = Self(Arc::new(Started { machine: machine.clone(), lane, id, written }));
         let (task_id, exec_id) = exec.names(router);
         let mut request =
@@ -63,12 +64,11 @@ impl Exec {
 
     async fn fail<T>(&self, router: &Router, status: Status) -> Result<T> {
         // Modal also forgets a command ten minutes after its end.
-        let forgotten = || Error::new(ErrorKind::Transport, "Modal no longer knows the command");
-        Err(self
-            .0
-            .machine
-            .diagnose(if status.code() == Code::NotFound { forgotten() } else { router.explain(&status) })
-            .await)
+        let error = match status.code() {
+            Code::NotFound => Error::new(ErrorKind::Transport, "Modal no longer knows the command"),
+            _ => router.explain(&status),
+        };
+        Err(self.0.machine.diagnose(error).await)
     }
 
     /// Its exit code.
@@ -100,11 +100,9 @@ impl Exec {
             })
         };
         let exec = self.clone();
-        stream::select(
-            read(TaskExecStdioFileDescriptor::Stdout, Frame::Stdout),
-            read(TaskExecStdioFileDescriptor::Stderr, Frame::Stderr),
-        )
-        .chain(stream::once(async move { exec.wait().await.map(Frame::Exit) }))
+        let stdout = read(TaskExecStdioFileDescriptor::Stdout, Frame::Stdout);
+        let stderr = read(TaskExecStdioFileDescriptor::Stderr, Frame::Stderr);
+        stream::select(stdout, stderr).chain(stream::once(async move { exec.wait().await.map(Frame::Exit) }))
     }
 
     async fn stdin_status(&self, router: &Router) -> Result<TaskExecStdinStatusResponse, Status> {
@@ -114,16 +112,17 @@ impl Exec {
 
     /// Says whether the command took it, or no longer can.
     async fn send(&self, data: Bytes, eof: bool) -> Result<bool> {
-        let (router, mut written) = (self.0.machine.router().await?, self.0.written.lock().await);
+        let router = self.0.machine.router().await?;
+        let mut written = self.0.written.lock().await;
         let send = async {
             let offset = match written.take() {
                 Some(offset) => offset,
                 None => self.stdin_status(router).await?.num_bytes_written,
             };
-            let ((task_id, exec_id), end) = (self.names(router), offset + data.len() as u64);
-            router
-                .call(&self.0.lane, TaskExecStdinWriteRequest { task_id, exec_id, offset, data, eof }, FOR_EVER)
-                .await?;
+            let (task_id, exec_id) = self.names(router);
+            let end = offset + data.len() as u64;
+            let request = TaskExecStdinWriteRequest { task_id, exec_id, offset, data, eof };
+            router.call(&self.0.lane, request, FOR_EVER).await?;
             *written = Some(end);
             Ok::<_, Status>(())
         };
@@ -140,26 +139,26 @@ impl Exec {
     /// Streams all of `input` to stdin and closes it, resuming where the router says that it broke.
     async fn upload(&self, router: &Router, input: &Payload) -> Result<(), Status> {
         type Request = TaskExecStdinWriteStreamRequest;
-        let (mut offset, mut tries) = (0, Tries::new());
+        let mut offset = 0;
+        let mut tries = Tries::new();
         loop {
-            let (mut rest, (task_id, exec_id)) = (input.clone(), self.names(router));
+            let mut rest = input.clone();
+            let (task_id, exec_id) = self.names(router);
             rest.split_to(offset).ok_or_else(|| Status::out_of_range("more input has arrived than was sent"))?;
-            let start = Request {
-                start: Some(TaskExecStdinWriteStreamStart { task_id, exec_id, offset }),
-                ..Default::default()
-            };
+            let start = Some(TaskExecStdinWriteStreamStart { task_id, exec_id, offset });
+            let start = Request { start, ..Default::default() };
             let pieces = rest.chunks().filter_map(async |piece| piece.ok().filter(|data| !data.is_empty()));
             let end = Request { end: Some(TaskExecStdinWriteStreamEnd {}), ..Default::default() };
-            let requests = stream::iter([start])
-                .chain(pieces.map(|data| Request { data, ..Default::default() }))
-                .chain(stream::iter([end]));
+            let pieces = pieces.map(|data| Request { data, ..Default::default() });
+            let requests = stream::iter([start]).chain(pieces).chain(stream::iter([end]));
             let Err(status) = router.send(&self.0.lane, requests.boxed()).await else { return Ok(()) };
             tries.pause_after(status).await?;
             let arrived = self.stdin_status(router).await?;
             if arrived.closed {
                 return Ok(());
             } else if arrived.num_bytes_written > offset {
-                (offset, tries) = (arrived.num_bytes_written, Tries::new());
+                offset = arrived.num_bytes_written;
+                tries = Tries::new();
             }
         }
     }
@@ -175,7 +174,8 @@ struct Output {
 
 impl Output {
     async fn next(&mut self) -> Result<Option<Bytes>> {
-        let (exec, mut tries) = (self.exec.clone(), Tries::new());
+        let exec = self.exec.clone();
+        let mut tries = Tries::new();
         let router = exec.0.machine.router().await?;
         loop {
             match tokio::time::timeout(SILENCE, self.read(router)).await {
@@ -196,12 +196,8 @@ impl Output {
             Some(replies) => replies,
             None => {
                 let (task_id, exec_id) = self.exec.names(router);
-                let request = TaskExecStdioReadRequest {
-                    task_id,
-                    exec_id,
-                    offset: self.offset,
-                    file_descriptor: self.file.into(),
-                };
+                let file_descriptor = self.file.into();
+                let request = TaskExecStdioReadRequest { task_id, exec_id, offset: self.offset, file_descriptor };
                 router.open(&self.exec.0.lane, &request).await?
             }
         };
@@ -257,7 +253,8 @@ impl Transport for ModalMachine {
     }
 
     async fn open(&self) -> Result<Channel> {
-        let (relay, machine) = (Relay::new(&self.layout()), self.clone());
+        let relay = Relay::new(&self.layout());
+        let machine = self.clone();
         let exec = Exec::start(self, relay.command(), true).await?;
         let report = move |argv| {
             let machine = machine.clone();
@@ -269,7 +266,8 @@ impl Transport for ModalMachine {
 
     /// One stream spares a round trip for each piece.
     async fn store(&self, input: &Payload) -> Result<Option<PathBuf>> {
-        let (path, router) = (input_path(&self.layout()), self.router().await?);
+        let path = input_path(&self.layout());
+        let router = self.router().await?;
         let receive = r#"mkdir -p "${0%/*}" && cat >"$0" && [ "$(wc -c <"$0")" -eq "$1" ] || { rm -f "$0"; exit 1; }"#;
         let argv = ["/bin/sh", "-c", receive, &path.to_string_lossy(), &input.len().to_string()].map(Into::into);
         let exec = Exec::start(self, argv.into(), false).await?;

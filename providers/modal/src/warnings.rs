@@ -1,8 +1,8 @@
 //! The warnings that Modal puts in its replies for the user.
 
 use std::collections::BTreeSet;
-use std::sync::{Mutex, PoisonError};
 
+use parking_lot::Mutex;
 use sandfan_core::text::one_line;
 use tonic::metadata::MetadataMap;
 
@@ -16,7 +16,7 @@ static SHOWN: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
 pub(crate) fn show(metadata: &MetadataMap) {
     for warning in metadata.get_all("x-modal-warning") {
         let text = one_line(Vec::from_iter(percent_encoding::percent_decode(warning.as_encoded_bytes())), 500);
-        let mut shown = SHOWN.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut shown = SHOWN.lock();
         if !shown.contains(&text) {
             tracing::warn!("Modal says: {text}");
             if shown.len() < MAX_REMEMBERED {

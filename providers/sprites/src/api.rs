@@ -83,7 +83,7 @@ impl Api {
         loop {
             tries += 1;
             let create = self.service.post(&[]).json(body).deadline(Some(CREATE_TIME)).paced(&self.creates);
-            // Once a try is in doubt, only seeing it through says what there is to remove.
+            // After a try that is in doubt, cancelling could leave a sprite that nobody knows of.
             let create = if tries == 1 { create.cancel_with(spec.get_cancel()) } else { create };
             let failure = match create.send().await {
                 Ok(answer) => return Ok((answer.json()?, true)),
@@ -117,10 +117,8 @@ impl Api {
         all_pages(async |token| {
             let list = self.service.get(&[]).query("prefix", prefix).query("max_results", "50");
             let page: Page = list.query_if("continuation_token", token).send().await?.json()?;
-            Ok((
-                page.sprites.unwrap_or_default(),
-                page.next_continuation_token.filter(|_| page.has_more != Some(false)),
-            ))
+            let next = if page.has_more == Some(false) { None } else { page.next_continuation_token };
+            Ok((page.sprites.unwrap_or_default(), next))
         })
         .await
     }

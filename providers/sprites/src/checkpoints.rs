@@ -49,16 +49,17 @@ impl SpriteMachine {
         Ok(ours.filter_map(|entry| entry["id"].as_str()).find(|id| is_version(id)).map(Into::into))
     }
 
-    /// The name comes only inside prose. A unique comment finds it too, also after a lost answer.
+    /// The answer has the checkpoint's name only inside a sentence. If that fails, or the answer is lost, the
+    /// checkpoint is found by its unique comment.
     async fn checkpoint(&self) -> Result<String> {
-        let (sprite, comment) = (&self.sprite, format!("{} {}", self.comment(), random_token(8)));
+        let sprite = &self.sprite;
+        let comment = format!("{} {}", self.comment(), random_token(8));
         for tries in 1..=TRIES {
             let create = sprite.service().post(&[&sprite.name, "checkpoint"]).json(&json!({ "comment": comment }));
             match self.complete(create).await {
                 Ok(words) => {
-                    if let Some(name) =
-                        words.split(|char: char| !char.is_ascii_alphanumeric()).find(|word| is_version(word))
-                    {
+                    let mut words = words.split(|char: char| !char.is_ascii_alphanumeric());
+                    if let Some(name) = words.find(|word| is_version(word)) {
                         return Ok(name.into());
                     }
                 }
@@ -72,9 +73,10 @@ impl SpriteMachine {
         Err(Error::new(ErrorKind::Corrupt, "Sprites made a checkpoint, but does not say which"))
     }
 
-    /// The sprite restarts some time after the answer. It has once a file from just before is gone.
+    /// The sprite restarts some time after the answer. A marker file, made just before, is gone once it has.
     async fn roll_back(&self, name: &str) -> Result<()> {
-        let (sprite, shell) = (&self.sprite, Shell::new(self.clone()));
+        let sprite = &self.sprite;
+        let shell = Shell::new(self.clone());
         let mark = self.layout().state().with_file_name(format!("restoring.{}", random_token(8)));
         let about_mark = |code| Script::new(code).var("mark", &mark);
         // A sprite that is too damaged for this must still be restored.

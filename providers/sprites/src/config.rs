@@ -4,7 +4,7 @@ use sandfan_git::History;
 use serde::Deserialize;
 
 /// The settings of a [`SpritesProvider`](crate::SpritesProvider).
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, smart_default::SmartDefault)]
 #[serde(default, deny_unknown_fields)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
@@ -12,12 +12,14 @@ pub struct SpritesConfig {
     /// A sprite to keep. Workspaces are then folders on it. It is made if it is missing, and never destroyed.
     pub sprite: Option<String>,
     /// What the names of our sprites start with, before the workspace's id. `sandfan-` by default.
+    #[default("sandfan-")]
     pub prefix: String,
     /// If not empty, the only domains that commands may connect to. `defaults` is Fly.io's list for development.
     pub allow: Vec<String>,
     /// Whether anyone can reach port 8080, or else the first HTTP port that is opened, at the sprite's own URL. Off by default.
     pub public_url: bool,
     /// The most creates in a second. 4 by default. It slows down by itself if Fly.io asks.
+    #[default(4.0)]
     pub creates_per_second: f64,
     /// The token, in place of `SPRITES_TOKEN`.
     #[cfg_attr(feature = "schema", schemars(with = "String"))]
@@ -27,6 +29,7 @@ pub struct SpritesConfig {
     /// How much history a workspace gets.
     pub history: History,
     /// Whether Git LFS files get their content, where this machine has it. On by default.
+    #[default(true)]
     pub lfs: bool,
     /// `.gitignore` patterns of ignored files to copy in.
     pub include: Vec<String>,
@@ -67,26 +70,6 @@ impl SpritesConfig {
                 "sandfan changes no setting of a kept sprite: remove `allow` and `public_url`, or `sprite`",
             )),
             _ => settings::check_rate(self.creates_per_second),
-        }
-    }
-}
-
-impl Default for SpritesConfig {
-    fn default() -> Self {
-        let (sprite, allow, public_url, token, api_url, history, include, image) = Default::default();
-        let (prefix, creates_per_second) = ("sandfan-".into(), 4.0);
-        Self {
-            sprite,
-            prefix,
-            allow,
-            public_url,
-            creates_per_second,
-            token,
-            api_url,
-            history,
-            lfs: true,
-            include,
-            image,
         }
     }
 }

@@ -206,9 +206,7 @@ impl Output {
     }
 
     pub(crate) fn into_stream(self) -> impl Stream<Item = Result<Frame>> + Send + 'static {
-        futures::stream::try_unfold(
-            self,
-            |mut output| async move { Ok(output.next().await?.map(|frame| (frame, output))) },
-        )
+        let next = async |mut output: Self| Ok(output.next().await?.map(|frame| (frame, output)));
+        futures::stream::try_unfold(self, next)
     }
 }

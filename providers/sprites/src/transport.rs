@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use backon::Retryable;
 use sandfan_cloud::{Machine, RemoteInput, channel_of_calls, input_path};
 use sandfan_core::{ErrorKind, Payload, Result, TerminalSize, async_trait};
 use sandfan_process::{Channel, Quirks, Transport};
@@ -10,7 +11,8 @@ use crate::machine::SpriteMachine;
 use crate::relay;
 use crate::socket::exec;
 
-const OPEN_TRIES: u32 = 5;
+/// The pauses before further tries at a shell whose connection broke.
+const RETRIES: [std::time::Duration; 4] = [std::time::Duration::ZERO; 4];
 
 #[async_trait]
 impl Transport for SpriteMachine {
@@ -18,13 +20,8 @@ impl Transport for SpriteMachine {
         if let Some(shell) = self.first_shell.lock().await.take() {
             return Ok(shell);
         }
-        for _ in 1..OPEN_TRIES {
-            match relay::open(&self.sprite).await {
-                Err(error) if error.kind() == ErrorKind::Transport => {}
-                result => return result,
-            }
-        }
-        relay::open(&self.sprite).await
+        let open = || relay::open(&self.sprite);
+        open.retry(RETRIES.into_iter()).when(|error| error.kind() == ErrorKind::Transport).await
     }
 
     async fn open_terminal(&self, script: &Path, size: TerminalSize) -> Result<Channel> {
@@ -35,7 +32,8 @@ impl Transport for SpriteMachine {
     }
 
     async fn store(&self, input: &Payload) -> Result<Option<PathBuf>> {
-        let (sprite, path) = (&self.sprite, input_path(&self.layout()));
+        let sprite = &self.sprite;
+        let path = input_path(&self.layout());
         let write = sprite.service().put(&[&sprite.name, "fs", "write"]).query("path", path.to_string_lossy());
         let write = write.query("workingDir", "/").query("mode", "0600").query("mkdirParents", "true");
         match write.raw_file(input).send().await {

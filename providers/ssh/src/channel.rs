@@ -27,7 +27,8 @@ pub(crate) async fn close(mut incoming: ChannelReadHalf, outgoing: &ChannelWrite
 /// A forwarded connection as a byte stream. Dropping it closes the channel.
 pub(crate) fn into_stream(channel: Channel<Msg>) -> impl AsyncRead + AsyncWrite + Send + Unpin {
     let (mut incoming, outgoing) = channel.split();
-    let ((breaker, writer), (packets, mut received)) = (Breaker::on(outgoing.make_writer()), mpsc::channel(QUEUE));
+    let (breaker, writer) = Breaker::on(outgoing.make_writer());
+    let (packets, mut received) = mpsc::channel(QUEUE);
     tokio::spawn(async move {
         let _breaker = breaker;
         loop {

@@ -25,7 +25,7 @@ const LOGIN_TIME: Duration = Duration::from_secs(120);
 const KEEP_ALIVE: Duration = Duration::from_secs(15);
 
 /// Checks the host's key, and notes whether it was the host that hung up.
-pub(crate) struct Guard {
+pub(crate) struct HostCheck {
     hop: Hop,
     dismissed: Arc<AtomicBool>,
 }
@@ -35,17 +35,15 @@ pub(crate) struct Refusal(Error);
 
 impl From<russh::Error> for Refusal {
     fn from(error: russh::Error) -> Self {
-        Self(Guard::broken(error))
+        Self(broken(error))
     }
 }
 
-impl Guard {
-    pub(crate) fn broken(error: russh::Error) -> Error {
-        Error::new(ErrorKind::Transport, "the SSH connection broke").with_source(error)
-    }
+pub(crate) fn broken(error: russh::Error) -> Error {
+    Error::new(ErrorKind::Transport, "the SSH connection broke").with_source(error)
 }
 
-impl client::Handler for Guard {
+impl client::Handler for HostCheck {
     type Error = Refusal;
 
     async fn check_server_key(&mut self, shown: &PublicKeyOrCertificate) -> Result<bool, Refusal> {
@@ -66,20 +64,21 @@ trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 
 pub(crate) struct Connection {
-    pub(crate) session: Handle<Guard>,
-    _jumps: Vec<Handle<Guard>>,
+    pub(crate) session: Handle<HostCheck>,
+    _jumps: Vec<Handle<HostCheck>>,
     _proxy: Option<Proxy>,
 }
 
 /// A `ProxyCommand`, and what it says on stderr.
 struct Proxy {
     _child: Child,
-    complaint: JoinHandle<Vec<u8>>,
+    stderr_start: JoinHandle<Vec<u8>>,
 }
 
 impl Connection {
     pub(crate) async fn open(hops: &[Hop]) -> Result<Self> {
-        let (mut sessions, mut proxy) = (Vec::<Handle<Guard>>::new(), None);
+        let mut sessions = Vec::<Handle<HostCheck>>::new();
+        let mut proxy = None;
         for hop in hops {
             let place = format!("{} ({} port {})", hop.alias, hop.hostname, hop.port);
             let unreachable = |why: String| Error::new(ErrorKind::Transport, format!("cannot reach {place}: {why}"));
@@ -115,18 +114,16 @@ async fn dial(hop: &Hop) -> std::io::Result<TcpStream> {
     stream.set_nodelay(true).map(|()| stream)
 }
 
-async fn shake_hands(hop: &Hop, stream: Box<dyn Stream>) -> Result<Handle<Guard>> {
+async fn shake_hands(hop: &Hop, stream: Box<dyn Stream>) -> Result<Handle<HostCheck>> {
     let mut config =
         client::Config { keepalive_interval: Some(KEEP_ALIVE), channel_buffer_size: 16, ..Default::default() };
     host_keys::prefer_known(hop, &mut config.preferred)?;
     let dismissed = Arc::new(AtomicBool::new(false));
-    let guard = Guard { hop: hop.clone(), dismissed: dismissed.clone() };
-    let mut session = client::connect_stream(Arc::new(config), stream, guard).await.map_err(|refusal| refusal.0)?;
+    let check = HostCheck { hop: hop.clone(), dismissed: dismissed.clone() };
+    let mut session = client::connect_stream(Arc::new(config), stream, check).await.map_err(|refusal| refusal.0)?;
     match login::log_in(&mut session, hop).await {
         // russh reports a connection that broke during the login as a refusal.
-        Err(_) if session.is_closed() && !dismissed.load(Ordering::SeqCst) => {
-            Err(Guard::broken(russh::Error::Disconnect))
-        }
+        Err(_) if session.is_closed() && !dismissed.load(Ordering::SeqCst) => Err(broken(russh::Error::Disconnect)),
         result => result.map(|()| session),
     }
 }
@@ -143,23 +140,22 @@ impl Proxy {
         else {
             return Err(Error::other("ProxyCommand has no pipes"));
         };
-        let complaint = tokio::spawn(async move {
+        let stderr_start = tokio::spawn(async move {
             let mut start = Vec::new();
             (&mut stderr).take(2000).read_to_end(&mut start).await.ok();
             tokio::io::copy(&mut stderr, &mut tokio::io::sink()).await.ok();
             start
         });
-        Ok((Box::new(tokio::io::join(stdout, stdin)), Self { _child: child, complaint }))
+        Ok((Box::new(tokio::io::join(stdout, stdin)), Self { _child: child, stderr_start }))
     }
 
     async fn explain(proxy: Option<Self>, error: &Error) -> String {
-        let said = match proxy {
-            Some(proxy) => {
-                tokio::time::timeout(Duration::from_secs(1), proxy.complaint).await.ok().and_then(Result::ok)
-            }
-            None => None,
-        };
-        said.filter(|said| !said.is_empty())
-            .map_or(format!("{error:#}"), |said| format!("ProxyCommand says: {}", one_line(said, 600)))
+        if let Some(proxy) = proxy
+            && let Ok(Ok(stderr)) = tokio::time::timeout(Duration::from_secs(1), proxy.stderr_start).await
+            && !stderr.is_empty()
+        {
+            return format!("ProxyCommand says: {}", one_line(stderr, 600));
+        }
+        format!("{error:#}")
     }
 }

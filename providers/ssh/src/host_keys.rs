@@ -1,8 +1,8 @@
 //! Decides whether a host is who it claims to be, by its key or by its certificate.
 
-use std::sync::{Mutex, PoisonError};
 use std::time::UNIX_EPOCH;
 
+use parking_lot::Mutex;
 use russh::Preferred;
 use russh::keys::ssh_key::known_hosts::Marker;
 use russh::keys::ssh_key::public::KeyData;
@@ -46,7 +46,7 @@ pub(crate) fn prefer_known(hop: &Hop, preferred: &mut Preferred) -> Result<()> {
 }
 
 pub(crate) fn verify(hop: &Hop, shown: &PublicKeyOrCertificate) -> Result<()> {
-    let _alone = LEARNING.lock().unwrap_or_else(PoisonError::into_inner);
+    let _alone = LEARNING.lock();
     let entries = known_hosts::entries(hop)?;
     let (key, certificate) = match shown {
         PublicKeyOrCertificate::PublicKey { key, .. } => (key.key_data(), None),
@@ -69,12 +69,11 @@ pub(crate) fn verify(hop: &Hop, shown: &PublicKeyOrCertificate) -> Result<()> {
         return check_certificate(hop, certificate);
     }
 
-    let (name, shown) = (&hop.key_name, describe(key));
+    let name = &hop.key_name;
+    let shown = describe(key);
     let signer = certificate.map_or(String::new(), |certificate| {
-        format!(
-            ", and no @cert-authority line for it has the signer of its certificate ({})",
-            describe(certificate.signature_key())
-        )
+        let signer = describe(certificate.signature_key());
+        format!(", and no @cert-authority line for it has the signer of its certificate ({signer})")
     });
     match (for_this_port, hop.host_keys) {
         (Some(Entry { place, .. }), _) => refuse(format!(
@@ -98,10 +97,8 @@ fn check_not_revoked(hop: &Hop, entries: &[Entry], role: &str, key: &KeyData) ->
     for path in &hop.revoked_keys {
         let list = std::fs::read(path).context(|| format!("cannot read RevokedHostKeys {}", path.display()))?;
         if list.starts_with(b"SSHKRL") {
-            return refuse(format!(
-                "{} is a binary revocation list, which sandfan cannot check: list the keys as text",
-                path.display()
-            ));
+            let problem = "is a binary revocation list, which sandfan cannot check: list the keys as text";
+            return refuse(format!("{} {problem}", path.display()));
         }
         if known_hosts::listed_keys(&String::from_utf8_lossy(&list)).any(|listed| listed == *key) {
             return refuse(format!("{subject} is revoked in {}", path.display()));
@@ -113,7 +110,8 @@ fn check_not_revoked(hop: &Hop, entries: &[Entry], role: &str, key: &KeyData) ->
 /// For a certificate that names a trusted signer.
 fn check_certificate(hop: &Hop, certificate: &Certificate) -> Result<()> {
     let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-    let (names, signer) = (certificate.valid_principals(), certificate.signature_key().fingerprint(HashAlg::Sha256));
+    let names = certificate.valid_principals();
+    let signer = certificate.signature_key().fingerprint(HashAlg::Sha256);
     // A certificate with no names is for every host.
     let is_for_host = names.is_empty() || names.iter().any(|name| WildMatch::new(name).matches(&hop.principal));
     let problem = if !certificate.cert_type().is_host() {

@@ -84,12 +84,8 @@ pub(crate) fn learn(hop: &Hop, key: &KeyData) -> Result<()> {
     let append = || {
         std::fs::create_dir_all(path.parent().unwrap_or(path))?;
         let needs_newline = std::fs::read(path).is_ok_and(|text| text.last().is_some_and(|&last| last != b'\n'));
-        let line = format!(
-            "{}{} {}\n",
-            if needs_newline { "\n" } else { "" },
-            hop.key_name,
-            PublicKey::from(key.clone()).to_openssh().map_err(std::io::Error::other)?
-        );
+        let key = PublicKey::from(key.clone()).to_openssh().map_err(std::io::Error::other)?;
+        let line = format!("{}{} {key}\n", if needs_newline { "\n" } else { "" }, hop.key_name);
         std::fs::File::options().create(true).append(true).open(path)?.write_all(line.as_bytes())
     };
     append().context(|| format!("cannot add the host's key to {}", path.display()))

@@ -10,7 +10,7 @@ use russh::keys::{HashAlg, PrivateKeyWithHashAlg, PublicKey};
 use sandfan_core::{Error, ErrorKind, Result};
 use tokio::net::UnixStream;
 
-use crate::connection::Guard;
+use crate::connection::{HostCheck, broken};
 use crate::route::Hop;
 
 enum Candidate {
@@ -40,11 +40,13 @@ fn candidates(hop: &Hop, mut held: Vec<AgentIdentity>) -> Vec<Candidate> {
         let in_agent: Vec<_> = held.extract_if(.., is_same).map(|identity| Candidate::Agent(identity.into())).collect();
         ordered.extend(if in_agent.is_empty() { vec![Candidate::File(path.clone())] } else { in_agent });
     }
-    ordered.extend(held.into_iter().filter(|_| !hop.identities_only).map(|identity| Candidate::Agent(identity.into())));
+    if !hop.identities_only {
+        ordered.extend(held.into_iter().map(|identity| Candidate::Agent(identity.into())));
+    }
     ordered
 }
 
-pub(crate) async fn log_in(session: &mut Handle<Guard>, hop: &Hop) -> Result<()> {
+pub(crate) async fn log_in(session: &mut Handle<HostCheck>, hop: &Hop) -> Result<()> {
     let mut agent = match &hop.agent {
         Some(socket) => AgentClient::connect_uds(socket).await.ok(),
         None => None,
@@ -54,7 +56,7 @@ pub(crate) async fn log_in(session: &mut Handle<Guard>, hop: &Hop) -> Result<()>
         None => Vec::new(),
     };
     // Some hosts, such as those behind Tailscale, ask for nothing. Asking costs no try.
-    if session.authenticate_none(&hop.user).await.map_err(Guard::broken)?.success() {
+    if session.authenticate_none(&hop.user).await.map_err(broken)?.success() {
         return Ok(());
     }
     let mut tried = Vec::new();
@@ -78,14 +80,15 @@ pub(crate) async fn log_in(session: &mut Handle<Guard>, hop: &Hop) -> Result<()>
 }
 
 /// With no hash, RSA means SHA-1, which servers no longer accept.
-async fn hash_for(session: &Handle<Guard>, key: &PublicKey) -> Option<HashAlg> {
-    match key.algorithm().is_rsa() {
-        true => session.best_supported_rsa_hash().await.ok().flatten().unwrap_or(Some(HashAlg::Sha256)),
-        false => None,
+async fn hash_for(session: &Handle<HostCheck>, key: &PublicKey) -> Option<HashAlg> {
+    if key.algorithm().is_rsa() {
+        session.best_supported_rsa_hash().await.ok().flatten().unwrap_or(Some(HashAlg::Sha256))
+    } else {
+        None
     }
 }
 
-async fn with_file(session: &mut Handle<Guard>, hop: &Hop, path: &Path) -> Result<bool, String> {
+async fn with_file(session: &mut Handle<HostCheck>, hop: &Hop, path: &Path) -> Result<bool, String> {
     let key = russh::keys::load_secret_key(path, None).map_err(|error| match error {
         russh::keys::Error::KeyIsEncrypted => "it has a passphrase".to_owned(),
         other => format!("unreadable: {other}"),
@@ -93,22 +96,17 @@ async fn with_file(session: &mut Handle<Guard>, hop: &Hop, path: &Path) -> Resul
     let hash = hash_for(session, key.public_key()).await;
     let key = PrivateKeyWithHashAlg::new(Arc::new(key), hash);
     if let Ok(certificate) = russh::keys::load_openssh_certificate(with_suffix(path, "-cert.pub"))
-        && session
-            .authenticate_openssh_cert(&hop.user, key.clone(), certificate)
-            .await
-            .is_ok_and(|result| result.success())
+        && let Ok(result) = session.authenticate_openssh_cert(&hop.user, key.clone(), certificate).await
+        && result.success()
     {
         return Ok(true);
     }
-    session
-        .authenticate_publickey(&hop.user, key)
-        .await
-        .map(|result| result.success())
-        .map_err(|error| error.to_string())
+    let result = session.authenticate_publickey(&hop.user, key).await;
+    result.map(|result| result.success()).map_err(|error| error.to_string())
 }
 
 async fn with_agent(
-    session: &mut Handle<Guard>,
+    session: &mut Handle<HostCheck>,
     hop: &Hop,
     identity: AgentIdentity,
     agent: &mut AgentClient<UnixStream>,

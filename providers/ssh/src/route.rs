@@ -83,18 +83,19 @@ fn home() -> PathBuf {
 
 /// The hops from the first to the host itself.
 pub(crate) async fn resolve(config: &SshConfig) -> Result<Vec<Hop>> {
-    let (mut hops, mut waiting) = (Vec::new(), vec![Destination::of(config)]);
+    let mut hops = Vec::new();
+    let mut waiting = vec![Destination::of(config)];
     while let Some(destination) = waiting.pop() {
         destination.check()?;
         if hops.len() == MAX_HOPS {
-            return Err(Error::invalid(format!(
-                "ProxyJump leads round in a circle from {}: see ~/.ssh/config",
-                config.host
-            )));
+            let host = &config.host;
+            return Err(Error::invalid(format!("ProxyJump leads round in a circle from {host}: see ~/.ssh/config")));
         }
         let settings = Settings::of(&destination, config.ssh_config.as_deref()).await?;
         // Only the first hop of a list is reached by its own jumps.
-        if let Some(jumps) = settings.one("proxyjump").filter(|_| waiting.is_empty()) {
+        if waiting.is_empty()
+            && let Some(jumps) = settings.one("proxyjump")
+        {
             waiting.extend(jumps.split(',').map(Destination::parse));
         }
         hops.push(settings.hop(&destination));
@@ -105,7 +106,8 @@ pub(crate) async fn resolve(config: &SshConfig) -> Result<Vec<Hop>> {
         key.metadata().map_err(|error| {
             Error::new(ErrorKind::Auth, format!("cannot read `identity_file` {}", key.display())).with_source(error)
         })?;
-        (host.identity_files, host.identities_only) = (vec![key], true);
+        host.identity_files = vec![key];
+        host.identities_only = true;
     }
     if let Some(file) = &config.known_hosts {
         host.known_hosts = vec![expand_home(file)];
@@ -124,11 +126,9 @@ impl Settings {
         // By itself `ssh` looks in the account's home folder, whatever HOME says.
         let mut usual = tempfile::NamedTempFile::new().context(|| "cannot make a temporary file (see TMPDIR)")?;
         let home = home().display().to_string();
-        write!(
-            usual,
-            "Include \"{home}/.ssh/config\" /etc/ssh/ssh_config\nUserKnownHostsFile \"{home}/.ssh/known_hosts\"\n"
-        )
-        .context(|| "cannot write a temporary file (see TMPDIR)")?;
+        let includes = format!("Include \"{home}/.ssh/config\" /etc/ssh/ssh_config");
+        writeln!(usual, "{includes}\nUserKnownHostsFile \"{home}/.ssh/known_hosts\"")
+            .context(|| "cannot write a temporary file (see TMPDIR)")?;
 
         let mut ssh = tokio::process::Command::new("ssh");
         ssh.arg("-G").arg("-F").arg(if file.is_some() { &own } else { usual.path() }).stdin(Stdio::null());
@@ -148,10 +148,8 @@ impl Settings {
     }
 
     fn all<'a>(&'a self, key: &'a str) -> impl Iterator<Item = &'a str> {
-        self.0
-            .lines()
-            .filter_map(move |line| line.strip_prefix(key)?.strip_prefix(' '))
-            .filter(|value| *value != "none")
+        let values = self.0.lines().filter_map(move |line| line.strip_prefix(key)?.strip_prefix(' '));
+        values.filter(|value| *value != "none")
     }
 
     fn one<'a>(&'a self, key: &'a str) -> Option<&'a str> {
@@ -161,12 +159,8 @@ impl Settings {
     fn hop(&self, destination: &Destination) -> Hop {
         let hostname = self.one("hostname").unwrap_or(&destination.host).to_owned();
         let port = self.one("port").and_then(|port| port.parse().ok()).or(destination.port).unwrap_or(22);
-        let user = self
-            .one("user")
-            .map(Into::into)
-            .or(destination.user.clone())
-            .or(std::env::var("USER").ok())
-            .unwrap_or("root".into());
+        let named_user = self.one("user").or(destination.user.as_deref()).map(String::from);
+        let user = named_user.or(std::env::var("USER").ok()).unwrap_or("root".into());
         let key_name = match self.one("hostkeyalias") {
             Some(alias) => alias.into(),
             None if port == 22 => hostname.clone(),
@@ -180,18 +174,17 @@ impl Settings {
             ("%n", destination.host.clone()),
             ("%d", home().display().to_string()),
         ];
-        let expand = |text: &str| {
-            let parts = text
-                .split("%%")
-                .map(|part| tokens.iter().fold(part.to_owned(), |part, (token, value)| part.replace(token, value)));
-            parts.collect::<Vec<_>>().join("%")
-        };
+        let fill = |part: &str| tokens.iter().fold(part.to_owned(), |part, (token, value)| part.replace(token, value));
+        let expand = |text: &str| text.split("%%").map(fill).collect::<Vec<_>>().join("%");
         let path = |text: &str| expand_home(expand(text).as_ref());
-        let or_defaults = |paths: Vec<PathBuf>, defaults: &[&str]| match self.0.is_empty() {
-            true => defaults.iter().map(|default| path(default)).collect(),
-            false => paths,
-        };
+        let mut identity_files: Vec<_> = self.all("identityfile").map(path).collect();
         let key_files = self.all("userknownhostsfile").chain(self.all("globalknownhostsfile")).flat_map(split_paths);
+        let mut known_hosts: Vec<_> = key_files.map(|file| path(&file)).collect();
+        // With no `ssh` installed, these are its defaults.
+        if self.0.is_empty() {
+            identity_files = ["~/.ssh/id_ed25519", "~/.ssh/id_ecdsa", "~/.ssh/id_rsa"].map(path).into();
+            known_hosts = ["~/.ssh/known_hosts", "/etc/ssh/ssh_known_hosts"].map(path).into();
+        }
         let agent = match self.0.lines().find_map(|line| line.strip_prefix("identityagent ")) {
             Some("none") => None,
             Some("SSH_AUTH_SOCK") | None => std::env::var_os("SSH_AUTH_SOCK").map(Into::into),
@@ -202,15 +195,9 @@ impl Settings {
         let is_lenient = matches!(self.one("stricthostkeychecking"), Some("false" | "no" | "accept-new"));
         Hop {
             alias: destination.host.clone(),
-            identity_files: or_defaults(
-                self.all("identityfile").map(path).collect(),
-                &["~/.ssh/id_ed25519", "~/.ssh/id_ecdsa", "~/.ssh/id_rsa"],
-            ),
+            identity_files,
             identities_only: self.one("identitiesonly") == Some("yes"),
-            known_hosts: or_defaults(
-                key_files.map(|file| path(&file)).collect(),
-                &["~/.ssh/known_hosts", "/etc/ssh/ssh_known_hosts"],
-            ),
+            known_hosts,
             revoked_keys: self.all("revokedhostkeys").flat_map(split_paths).map(|file| path(&file)).collect(),
             host_keys: if is_lenient { HostKeys::AcceptNew } else { HostKeys::Strict },
             proxy_command: self.one("proxycommand").map(expand),

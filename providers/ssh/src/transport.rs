@@ -14,7 +14,7 @@ use sandfan_process::{BOOT, Channel, Frame, Quirks, Reader, Resize, Transport, q
 use tokio::sync::{mpsc, oneshot};
 
 use crate::channel::{QUEUE, close};
-use crate::connection::Guard;
+use crate::connection::broken;
 use crate::pool::{Lease, Pool, Purpose};
 
 pub(crate) struct Ssh(pub(crate) Arc<Pool>);
@@ -22,7 +22,8 @@ pub(crate) struct Ssh(pub(crate) Arc<Pool>);
 impl Ssh {
     /// The account's shell reads `line`, and may be any shell.
     async fn start(&self, line: Vec<u8>, reader: Reader, terminal: Option<TerminalSize>) -> Result<Channel> {
-        let (pool, (reply, opened)) = (self.0.clone(), oneshot::channel());
+        let pool = self.0.clone();
+        let (reply, opened) = oneshot::channel();
         // A dropped channel sends no close, so this task sees each one through, whatever our caller does.
         tokio::spawn(async move {
             let purpose =
@@ -32,8 +33,9 @@ impl Ssh {
                 Err(error) => return drop(reply.send(Err(error))),
             };
             let (incoming, outgoing) = channel.split();
-            let (outgoing, (frames, mut received)) = (Arc::new(outgoing), mpsc::channel(QUEUE));
-            let requested = request(&outgoing, line, terminal).await.map_err(Guard::broken);
+            let outgoing = Arc::new(outgoing);
+            let (frames, mut received) = mpsc::channel(QUEUE);
+            let requested = request(&outgoing, line, terminal).await.map_err(broken);
             let channel =
                 Channel::new(outgoing.make_writer(), futures::stream::poll_fn(move |cx| received.poll_recv(cx)));
             reply.send(requested.map(|()| channel.with_resize(Terminal(outgoing.clone())))).ok();
@@ -99,12 +101,8 @@ impl Transport for Ssh {
     }
 
     async fn open_terminal(&self, script: &Path, size: TerminalSize) -> Result<Channel> {
-        self.start(
-            [b"exec sh ".into(), quote(script.as_os_str().as_encoded_bytes())].concat(),
-            Reader::Paced,
-            Some(size),
-        )
-        .await
+        let line = [b"exec sh ".into(), quote(script.as_os_str().as_encoded_bytes())].concat();
+        self.start(line, Reader::Paced, Some(size)).await
     }
 
     fn quirks(&self) -> Quirks {
@@ -120,6 +118,6 @@ struct Terminal(Arc<ChannelWriteHalf<Msg>>);
 #[async_trait]
 impl Resize for Terminal {
     async fn resize(&self, size: TerminalSize) -> Result<()> {
-        self.0.window_change(size.columns.into(), size.rows.into(), 0, 0).await.map_err(Guard::broken)
+        self.0.window_change(size.columns.into(), size.rows.into(), 0, 0).await.map_err(broken)
     }
 }

@@ -11,7 +11,9 @@ use crate::spares::{Baseline, Spares};
 
 /// Moves a spare into the registered, empty worktree, if one fits. It must not be cancelled.
 pub(crate) async fn borrow(spares: &Arc<Spares>, key: &str, launcher: &Launcher) -> Result<bool> {
-    let (spares, key, layout) = (spares.clone(), key.to_owned(), launcher.layout().clone());
+    let spares = spares.clone();
+    let key = key.to_owned();
+    let layout = launcher.layout().clone();
     let lend = blocking(move || {
         let Some(baseline) = spares.lend(&key, layout.work())? else { return Ok(false) };
         fs::write(layout.state().join("git/index"), &baseline.index)?;

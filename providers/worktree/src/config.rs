@@ -28,10 +28,10 @@ impl WorktreeConfig {
     pub const USER_KEYS: &[&str] = &[];
 
     pub(crate) fn check(&self) -> Result<()> {
-        match self.dir.as_os_str().is_empty() {
-            true => Err(Error::invalid("`dir` is empty: leave it out for `.worktrees`")),
-            false => Ok(()),
+        if self.dir.as_os_str().is_empty() {
+            return Err(Error::invalid("`dir` is empty: leave it out for `.worktrees`"));
         }
+        Ok(())
     }
 }
 

@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use sandfan_core::Command;
-use sandfan_git::relocate;
+use sandfan_git::{is_editable_install, relocate};
 use sandfan_process::REPOSITORY_VARIABLES;
 
 /// The shell sets these itself.
@@ -58,13 +58,14 @@ impl Move<'_> {
         if self.home.as_ref().is_some_and(|home| home == self.checkout || real.starts_with(home)) {
             return Some(entry.into());
         }
-        let moved = match self.checkout.to_str().zip(self.work.to_str()) {
-            Some((checkout, work)) => relocate(entry, checkout, work).or_else(|| {
-                // It may reach the checkout through a link.
-                relocate(real.to_str().filter(|_| real.starts_with(self.checkout))?, checkout, work)
-            }),
-            None => None,
+        let (Some(checkout), Some(work)) = (self.checkout.to_str(), self.work.to_str()) else {
+            return Some(entry.into());
         };
+        let mut moved = relocate(entry, checkout, work);
+        // It may reach the checkout through a link.
+        if moved.is_none() && real.starts_with(self.checkout) {
+            moved = real.to_str().and_then(|real| relocate(real, checkout, work));
+        }
         Some(moved.unwrap_or_else(|| entry.into()))
     }
 }
@@ -72,7 +73,8 @@ impl Move<'_> {
 /// The path with no links in it, as far as it exists.
 fn resolved(path: &Path) -> PathBuf {
     let resolve = |start: &Path| {
-        let (real, rest) = (start.canonicalize().ok()?, path.strip_prefix(start).ok()?);
+        let real = start.canonicalize().ok()?;
+        let rest = path.strip_prefix(start).ok()?;
         Some(real.components().chain(rest.components()).collect())
     };
     path.ancestors().find_map(resolve).unwrap_or_else(|| path.into())
@@ -84,11 +86,8 @@ fn imports_from(folder: &Path, checkout: &Path) -> bool {
         return false;
     }
     let inside = |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
-    let is_editable_install = |file: &PathBuf| {
-        let name = file.file_name().unwrap_or_default().to_string_lossy();
-        name.starts_with("__editable__") || name.ends_with(".pth") || name.ends_with(".egg-link")
-    };
+
     let files = inside(folder.join("lib")).flat_map(|version| inside(version.join("site-packages")));
-    let mut texts = files.filter(is_editable_install).filter_map(|file| fs::read_to_string(file).ok());
+    let mut texts = files.filter(|file| is_editable_install(file)).filter_map(|file| fs::read_to_string(file).ok());
     texts.any(|text| relocate(&text, &checkout.to_string_lossy(), "").is_some())
 }

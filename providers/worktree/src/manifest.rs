@@ -61,7 +61,8 @@ pub(crate) fn touch_all(folder: &Path) -> io::Result<()> {
 impl Manifest {
     /// Notes what a tree is like that no command has run in.
     pub(crate) fn take(path: &Path) -> io::Result<Self> {
-        let (file, mut entries) = (path.symlink_metadata()?, HashMap::new());
+        let file = path.symlink_metadata()?;
+        let mut entries = HashMap::new();
         let is_folder = file.is_dir();
         if is_folder {
             for entry in fs::read_dir(path)? {
@@ -94,7 +95,8 @@ impl Manifest {
 
     fn keep(&self, folder: &Path, discard: &impl Fn(&Path) -> io::Result<()>) -> io::Result<()> {
         for entry in fs::read_dir(folder)?.collect::<io::Result<Vec<_>>>()? {
-            let (path, file) = (entry.path(), entry.metadata()?);
+            let path = entry.path();
+            let file = entry.metadata()?;
             match self.entries.get(&entry.file_name()).filter(|known| known.describes(&path, &file)) {
                 Some(known) if file.is_dir() => known.keep(&path, discard)?,
                 Some(_) => {}

@@ -63,7 +63,8 @@ pub(crate) fn sweep(parent: &Path) {
 /// Whether a process works in the tree, has a file of it open, or has it mounted. `None` where that cannot be seen.
 fn is_in_use(tree: &Path) -> Option<bool> {
     let is_inside = |link: PathBuf| link.read_link().is_ok_and(|target| target.starts_with(tree));
-    let (own_mounts, name) = (Path::new("/proc/self/ns/mnt").read_link().ok(), tree.file_name()?.to_str()?);
+    let own_mounts = Path::new("/proc/self/ns/mnt").read_link().ok();
+    let name = tree.file_name()?.to_str()?;
     // A container's mount follows the tree when it is renamed.
     let has_mounted = |process: &Path| {
         process.join("ns/mnt").read_link().ok() != own_mounts
@@ -123,7 +124,9 @@ impl Spares {
             waiting.push((place, baseline));
             (waiting.len() > MAX_SPARES).then(|| waiting.remove(0))
         };
-        oldest.into_iter().for_each(|(place, _)| self.delete(place));
+        if let Some((place, _)) = oldest {
+            self.delete(place);
+        }
     }
 
     /// Puts a spare in the place of `work`, which holds only its `.git` file. It lacks the files that were changed.
@@ -146,14 +149,13 @@ impl Spares {
 
 impl Drop for Spares {
     fn drop(&mut self) {
-        let (folder, (done, is_done)) = (self.folder.clone(), mpsc::channel());
+        let folder = self.folder.clone();
+        let (done, is_done) = mpsc::channel();
         std::thread::Builder::new().spawn(move || done.send(trees::remove_all(&folder))).ok();
         if !matches!(is_done.recv_timeout(LAST_MOMENT), Ok(Ok(()))) {
             let mut rest = Command::new("/bin/sh");
-            rest.args(["-c", REMOVE])
-                .arg(&self.folder)
-                .env_clear()
-                .envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
+            rest.args(["-c", REMOVE]).arg(&self.folder);
+            rest.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
             rest.current_dir("/").process_group(0).stdout(Stdio::null()).stderr(Stdio::null());
             rest.stdin(self.lock.try_clone().map_or(Stdio::null(), Stdio::from));
             sandfan_process::spawn_blocking(&mut rest).and_then(|mut child| child.wait()).ok();

@@ -40,15 +40,22 @@ async fn passes_the_rest_of_the_suite_where_the_team_has_the_features() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn works_with_an_old_server_and_an_old_envd() {
+async fn a_template_with_an_old_envd_is_refused_and_leaves_nothing() {
+    let rig = rig!(E2b);
+    let refused = rig.provider("template = 'outdated'").create(&rig.spec()).await;
+    fails(refused, ErrorKind::Unsupported, &["build it again", "envd 0.5.2"]);
+    assert!(rig.cloud.sandboxes().is_empty());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn works_with_an_old_server() {
     let rig = rig!(E2b, |options| {
         options.lift_limits();
-        options.quirks = vec!["old-server".into(), "old-envd".into()];
+        options.quirks = vec!["old-server".into()];
     });
     for group in ["exec/", "stream/", "files/", "capability/p"] {
         rig.conform("", group, &[]).await;
     }
-    fails(rig.workspace("").await.snapshot().unwrap().take().await, ErrorKind::Unsupported, &["0.5.0"]);
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -113,8 +113,7 @@ impl Checkout<'_> {
 pub(super) fn relocated(path: &Path, source: &Path, checkout: &Path, work: &Path) -> Option<String> {
     let (name, folder) = (path.file_name()?.to_str()?, path.parent()?.file_name().unwrap_or_default());
     let is_launcher = folder == "bin" || folder == ".bin" || name == "pyvenv.cfg";
-    let is_editable_install = name.starts_with("__editable__") || name.ends_with(".pth") || name.ends_with(".egg-link");
-    if !(is_launcher || is_editable_install) || source.metadata().ok()?.len() > MAX_LAUNCHER_BYTES {
+    if !(is_launcher || crate::is_editable_install(path)) || source.metadata().ok()?.len() > MAX_LAUNCHER_BYTES {
         return None;
     }
     crate::relocate(&fs::read_to_string(source).ok()?, checkout.to_str()?, work.to_str()?)

@@ -51,12 +51,8 @@ impl Build {
         let (dockerfile, context) = (inside(repo.root(), &self.dockerfile)?, inside(repo.root(), &self.context)?);
         let instructions = std::fs::read(&dockerfile).context(|| format!("cannot read {}", dockerfile.display()))?;
         let instructions = String::from_utf8_lossy(&instructions);
-        let files = repo
-            .files()
-            .await?
-            .into_iter()
-            .filter_map(|path| Some(repo.root().join(path).strip_prefix(&context).ok()?.to_owned()));
-        let files: Vec<_> = files.collect();
+        let in_context = |path| Some(repo.root().join(path).strip_prefix(&context).ok()?.to_owned());
+        let files: Vec<_> = repo.files().await?.into_iter().filter_map(in_context).collect();
         let archive = async { tokio::task::spawn_blocking(move || pack(&context, files, &dockerfile)).await? };
         let archive = Payload::from_file(archive.await.context(|| "cannot pack the build context")?)?;
 
@@ -80,9 +76,8 @@ impl Build {
             ..Default::default()
         };
         let client = client.clone().with_timeout(SILENCE);
-        let mut build = client
-            .build_image(options, Some(logins(&instructions).await), Some(bollard::body_try_stream(archive.chunks())))
-            .boxed();
+        let body = bollard::body_try_stream(archive.chunks());
+        let mut build = client.build_image(options, Some(logins(&instructions).await), Some(body)).boxed();
         let mut log = VecDeque::new();
         while let Some(news) = next_within(SILENCE, "build the image", &mut build).await? {
             let tail = || Vec::from(log.clone()).join(" | ");
@@ -91,13 +86,8 @@ impl Build {
                 let fix = if may_need_buildkit { format!(". If it needs BuildKit, {PREBUILD}") } else { String::new() };
                 Error::other(format!("{:#}; its log ends: {}{fix}", failed("build the image", error), tail()))
             })?;
-            for line in news
-                .stream
-                .iter()
-                .flat_map(|text| text.lines())
-                .map(|line| one_line(line, 200))
-                .filter(|line| !line.is_empty())
-            {
+            let lines = news.stream.as_deref().unwrap_or_default().lines().map(|line| one_line(line, 200));
+            for line in lines.filter(|line| !line.is_empty()) {
                 spec.report(Progress::Step(format!("building the image: {line}")));
                 log.push_back(line);
                 log.drain(..log.len().saturating_sub(LOG_TAIL));
@@ -152,18 +142,11 @@ impl Ignore {
     fn parse(text: &str) -> Self {
         let rule = |line: &str| {
             let pattern = line.trim_start_matches('!').trim().trim_start_matches("./").trim_matches('/');
-            Some((
-                GlobBuilder::new(pattern).literal_separator(true).build().ok()?.compile_matcher(),
-                !line.starts_with('!'),
-            ))
+            let glob = GlobBuilder::new(pattern).literal_separator(true).build().ok()?;
+            Some((glob.compile_matcher(), !line.starts_with('!')))
         };
-        Self(
-            text.lines()
-                .map(str::trim)
-                .filter(|line| !line.is_empty() && !line.starts_with('#'))
-                .filter_map(rule)
-                .collect(),
-        )
+        let lines = text.lines().map(str::trim);
+        Self(lines.filter(|line| !line.is_empty() && !line.starts_with('#')).filter_map(rule).collect())
     }
 
     /// The last pattern that matches the path, or a folder around it, decides.

@@ -75,7 +75,8 @@ impl Service {
         let mut build = keys.take_object("build")?;
         let context = build.take::<String>("context")?.map(|context| folder.join(context));
         let dockerfile: Option<String> = build.take("dockerfile")?;
-        let (args, target) = (with_values(build.take_variables("args")?), build.take("target")?.unwrap_or_default());
+        let args = with_values(build.take_variables("args")?);
+        let target = build.take("target")?.unwrap_or_default();
         let image = keys.take("image")?.map(Origin::Image);
         let origin = match (context, dockerfile) {
             (None, None) => image,

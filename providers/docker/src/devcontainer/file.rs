@@ -66,7 +66,8 @@ impl DevContainer {
     fn parse(text: &str, project: &Path, path: &Path, config: &DockerConfig) -> Result<Self> {
         let object = parse_object(text)?;
         let asks_for_host_variables = ["${localEnv:", "${env:"].iter().any(|start| object_mentions(&object, start));
-        let (mut keys, folder) = (Keys::new("", object), path.parent().unwrap_or(project));
+        let mut keys = Keys::new("", object);
+        let folder = path.parent().unwrap_or(project);
         // In a path, the workspace's folder means the checkout.
         let locate = |text: String| {
             let text = text.replace("${localWorkspaceFolder}", &project.to_string_lossy());

@@ -47,7 +47,8 @@ impl Keys {
     /// Takes `--platform` out of a list of Docker's options, and leaves the others.
     pub(super) fn take_platform_option(&mut self, key: &str) -> Result<Option<String>> {
         let mut words = self.take::<Vec<Value>>(key)?.unwrap_or_default().into_iter();
-        let (mut platform, mut others) = (None, Vec::new());
+        let mut platform = None;
+        let mut others = Vec::new();
         while let Some(word) = words.next() {
             match word.as_str().and_then(|word| word.strip_prefix("--platform")) {
                 Some("") => platform = words.next().and_then(|next| next.as_str().map(Into::into)),

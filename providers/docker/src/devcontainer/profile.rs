@@ -63,9 +63,10 @@ impl Probe {
             return Ok(workspace);
         }
         let added = workspace.exec(&Command::shell(ADD_TO_PROFILE).input(exports)).await?;
-        match added.status.success() {
-            true => Ok(workspace.with_new_shells()),
-            false => Err(Error::other(format!("cannot keep the shell's variables: {}", added.status))),
+        if added.status.success() {
+            Ok(workspace.with_new_shells())
+        } else {
+            Err(Error::other(format!("cannot keep the shell's variables: {}", added.status)))
         }
     }
 }
@@ -76,7 +77,8 @@ fn variables(environ: &str) -> BTreeMap<&str, &str> {
 
 /// Shell code that sets what has changed.
 fn exports(before: &str, after: &str, fixed: &[String]) -> Vec<u8> {
-    let (before, mut code) = (variables(before), Vec::new());
+    let before = variables(before);
+    let mut code = Vec::new();
     for (name, value) in variables(after) {
         let is_theirs = !OF_THE_SHELL.contains(&name) && !fixed.iter().any(|fixed| fixed == name);
         let old = before.get(name).copied();

@@ -58,16 +58,14 @@ async fn input_is_not_sent_again_when_the_proxy_says_that_the_port_is_closed() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_command_that_stops_reading_keeps_its_exit_status() {
-    for quirks in [vec![], vec!["old-envd".to_owned()]] {
-        let rig = rig!(E2b, |options| options.quirks = quirks);
-        let workspace = rig.workspace("").await;
-        // The child holds the output open, so envd still knows the process when its stdin has no reader.
-        let deaf = Command::shell("sleep 60 & head -c 300000 /dev/zero; exit 3").piped_stdin();
-        let mut process = workspace.stream(&deaf).await.unwrap();
-        while process.stdin().write_all(&[b'y'; 65536]).await.is_ok() {}
-        let output = process.wait_with_output(usize::MAX).await.unwrap();
-        assert_eq!((output.status.code(), output.stdout.len()), (3, 300_000));
-    }
+    let rig = rig!(E2b);
+    let workspace = rig.workspace("").await;
+    // The child holds the output open, so envd still knows the process when its stdin has no reader.
+    let deaf = Command::shell("sleep 60 & head -c 300000 /dev/zero; exit 3").piped_stdin();
+    let mut process = workspace.stream(&deaf).await.unwrap();
+    while process.stdin().write_all(&[b'y'; 65536]).await.is_ok() {}
+    let output = process.wait_with_output(usize::MAX).await.unwrap();
+    assert_eq!((output.status.code(), output.stdout.len()), (3, 300_000));
 }
 
 /// Makes a recorded request again.

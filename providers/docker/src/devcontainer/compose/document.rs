@@ -36,7 +36,7 @@ fn parse(text: &str) -> Result<Map<String, Value>> {
         return Err(Error::invalid("it is not a Compose file: it needs `services`"));
     };
     let services = document.get_mut("services").and_then(Value::as_object_mut);
-    services.into_iter().flat_map(Map::values_mut).for_each(lengthen);
+    services.into_iter().flat_map(Map::values_mut).for_each(expand_short_forms);
     Ok(document)
 }
 
@@ -68,7 +68,7 @@ fn inherit(mut object: Map<String, Value>) -> Map<String, Value> {
 }
 
 /// Turns a service's short forms into objects, so that files merge key by key.
-fn lengthen(service: &mut Value) {
+fn expand_short_forms(service: &mut Value) {
     if let Some(build) = service.get_mut("build").filter(|build| build.is_string()) {
         *build = json!({ "context": build.take() });
     }
@@ -105,7 +105,8 @@ pub(super) fn fill(value: &mut Value) {
 /// Fills in `$NAME` and `${NAME:-DEFAULT}`. Every variable is unset, so that a repository cannot ask for secrets.
 fn interpolate(text: &str) -> String {
     let is_name = |char: char| char.is_ascii_alphanumeric() || char == '_';
-    let (mut filled, mut rest) = (String::new(), text);
+    let mut filled = String::new();
+    let mut rest = text;
     while let Some((before, after)) = rest.split_once('$') {
         filled += before;
         rest = if let Some((expression, after)) = in_braces(after) {
@@ -125,7 +126,8 @@ fn interpolate(text: &str) -> String {
 /// Splits `{INSIDE}AFTER`, where `INSIDE` may have a few more pairs of braces.
 fn in_braces(text: &str) -> Option<(&str, &str)> {
     const MAX_DEPTH: usize = 8;
-    let (text, mut depth) = (text.strip_prefix('{')?, 1);
+    let text = text.strip_prefix('{')?;
+    let mut depth = 1;
     for (index, char) in text.char_indices() {
         match char {
             '{' if depth == MAX_DEPTH => break,
