@@ -118,22 +118,24 @@ fn is_for_follow_up(task: &TaskState, purpose: Purpose<'_>) -> bool {
 /// The ids of the tasks that are to be seen through.
 fn due(plan: &RunPlan, run: &RunState, purpose: Purpose<'_>, host: &dyn Host) -> HashSet<String> {
     let mut due = HashSet::new();
-    // Those that have ended, and are to go on all the same.
-    let mut revived = HashSet::new();
+    // Those that are yet to end, or to end again. A runner may have died after it had revived only some.
+    let mut unsettled = HashSet::new();
     for (task, state) in in_order(&plan.tasks, &run.tasks) {
         let is_revived = match purpose {
             _ if !state.status.has_ended() => false,
             Purpose::Rerun => state.status != TaskStatus::Succeeded,
-            Purpose::Finish if state.status == TaskStatus::Skipped => task.after.iter().any(|id| revived.contains(id)),
+            Purpose::Finish if state.status == TaskStatus::Skipped => {
+                task.after.iter().any(|id| unsettled.contains(id))
+            }
             Purpose::Finish => {
                 state.has_unsaved_work() && state.workspace.iter().any(|id| host.has_record(id).unwrap_or(true))
             }
             Purpose::FollowUp { task, .. } => task == state.id,
         };
-        if is_revived {
-            revived.insert(&task.id);
+        if is_revived || !state.status.has_ended() {
+            unsettled.insert(&task.id);
         }
-        if is_revived || !state.status.has_ended() || state.has_mail() {
+        if unsettled.contains(&task.id) || state.has_mail() {
             due.insert(task.id.clone());
         }
     }

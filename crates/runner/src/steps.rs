@@ -113,8 +113,12 @@ impl Worker {
 
     async fn in_workspace(&mut self, effect: Effect) -> Result<Input> {
         // Nothing is created or started before the journal is sure to say so.
-        if effect == Effect::Open || (matches!(effect, Effect::RunJob(_)) && !self.has_inherited_job) {
-            self.task.run.recorder.flush().await?;
+        if matches!(effect, Effect::Open | Effect::RunJob(_)) {
+            let flushed = self.task.run.recorder.flush().await;
+            // A job that may be running must be followed to its end, also on a full disk.
+            if !self.has_inherited_job {
+                flushed?;
+            }
         }
         let session = match &mut self.session {
             Some(session) => session,

@@ -9,8 +9,6 @@ mod host;
 mod scenario;
 mod world;
 
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-
 use futures::StreamExt;
 use sandfan_git::Repo;
 use sandfan_testkit::Project;
@@ -48,27 +46,19 @@ async fn disturb(scenario: &Scenario, step: usize) -> World {
 
 /// Returns how many times a runner was killed.
 fn simulate(seed: u64, repo: &Repo) -> usize {
-    let scenario = Scenario::new(seed, repo);
-    let (steps, expected) = on_a_paused_clock(async {
+    let scenario = &Scenario::new(seed, repo);
+    let (steps, ref expected) = on_a_paused_clock(async {
         let world = World::new(&scenario.undisturbed(), 0);
         (world.act(Action::Start, None).await, checks::results(&world))
     });
-    let kill_at = |step| {
-        let check = || {
-            on_a_paused_clock(async {
-                let world = disturb(&scenario, step).await;
-                checks::check_all(&world, &expected);
-                world.kills()
-            })
-        };
-        catch_unwind(AssertUnwindSafe(check)).unwrap_or_else(|panic| {
-            resume_unwind(Box::new(format!(
-                "SANDFAN_SEED={seed} fails at step {step}: {:?}",
-                panic.downcast_ref::<String>()
-            )))
-        })
+    let kill_at = |step| async move {
+        let world = disturb(scenario, step).await;
+        if let Err(problem) = checks::check_all(&world, expected) {
+            panic!("SANDFAN_SEED={seed} fails at step {step}: {problem}\n{}", world.journal());
+        }
+        world.kills()
     };
-    (1..=steps).map(kill_at).sum()
+    (1..=steps).map(|step| on_a_paused_clock(kill_at(step))).sum()
 }
 
 #[test]
@@ -78,10 +68,7 @@ fn no_kill_starts_a_job_twice_or_loses_work_or_a_workspace() {
     let first = std::env::var("SANDFAN_SEED").map_or(1, |text| text.parse().unwrap());
     let mut kills = 0;
     for seed in first.. {
-        match catch_unwind(AssertUnwindSafe(|| simulate(seed, &repo))) {
-            Ok(more) => kills += more,
-            Err(panic) => panic!("{}", panic.downcast_ref::<String>().unwrap_or(&format!("SANDFAN_SEED={seed} fails"))),
-        }
+        kills += simulate(seed, &repo);
         if kills >= KILLS {
             return println!("{kills} kills, with the seeds {first} to {seed}");
         }

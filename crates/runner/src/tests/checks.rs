@@ -16,20 +16,15 @@ pub(super) fn results(world: &World) -> Results {
     tasks.iter().map(|task| (task.status, world.lock().branches.get(&task.id).cloned())).collect()
 }
 
-pub(super) fn check_all(world: &World, undisturbed: &Results) {
-    let check = || {
-        no_job_starts_twice(world)?;
-        no_unsaved_workspace_is_removed(world)?;
-        no_workspace_is_forgotten(world)?;
-        let results = results(world);
-        if results != *undisturbed {
-            return Err(format!("the results are {results:?}, and not the undisturbed {undisturbed:?}"));
-        }
-        Ok(())
-    };
-    if let Err(problem) = check() {
-        panic!("{problem}\n{}", world.journal());
+pub(super) fn check_all(world: &World, undisturbed: &Results) -> Result<(), String> {
+    no_job_starts_twice(world)?;
+    no_unsaved_workspace_is_removed(world)?;
+    no_workspace_is_forgotten(world)?;
+    let results = results(world);
+    if results != *undisturbed {
+        return Err(format!("the results are {results:?}, and not the undisturbed {undisturbed:?}"));
     }
+    Ok(())
 }
 
 fn belongs_to(workspace: &WorkspaceId, task: &str) -> bool {

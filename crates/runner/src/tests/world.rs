@@ -26,6 +26,7 @@ const FOREVER: Duration = Duration::from_secs(1 << 25);
 pub(super) struct World {
     pub(super) provider: FakeProvider,
     pub(super) plan: RunPlan,
+    seed: u64,
     parallel: usize,
     shared: Arc<Mutex<Shared>>,
     killed: Arc<Notify>,
@@ -80,7 +81,7 @@ impl World {
         provider.on_command(move |workspace, command| {
             for_commands.lock().unwrap().reply(sandfan_core::Workspace::id(workspace), command)
         });
-        Self { provider, plan, parallel: scenario.parallel, shared, killed }
+        Self { provider, plan, seed: scenario.seed, parallel: scenario.parallel, shared, killed }
     }
 
     pub(super) fn lock(&self) -> MutexGuard<'_, Shared> {
@@ -155,7 +156,7 @@ impl World {
             biased;
             () = killed => {}
             () = command => {}
-            () = tokio::time::sleep(FOREVER / 1000) => panic!("{action:?} does not end:\n{}", self.journal()),
+            () = tokio::time::sleep(FOREVER / 1000) => panic!("SANDFAN_SEED={} fails: {action:?} does not end", self.seed),
         }
         let steps = self.lock().end_runner();
         // Jobs go on with no runner.
