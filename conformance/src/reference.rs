@@ -5,19 +5,41 @@
 //! a sandbox.
 
 use std::path::PathBuf;
-use std::sync::Arc;
 
-use sandfan_core::{
-    AnyWorkspace, Capabilities, Capability, Command, Diff, DiffOptions, Files, Jobs, Process, Provider, Result, Spec,
-    Workspace, WorkspaceId, WorkspaceInfo, async_trait,
-};
-use sandfan_git::CodeIn;
+use sandfan_core::{Capabilities, Capability, Result, Spec, WorkspaceId, WorkspaceInfo, async_trait};
+use sandfan_git::{Code, CodeIn};
+use sandfan_kit::{Acquired, Backend, Managed, ManagedProvider};
 use sandfan_process::{BOOT, Channel, Folders, Launcher, Shell, Transport};
 
 /// The provider's `kind` in a config file.
 pub const KIND: &str = "reference";
 
-/// The one thing that a backend must supply: a way to start a shell.
+/// Keeps workspaces in a folder on this machine. Clones share the provider.
+#[derive(Clone, Debug)]
+pub struct ReferenceProvider(ManagedProvider<Reference>);
+
+/// A folder with a repository of its own. Clones share the workspace.
+#[derive(Clone, Debug)]
+pub struct ReferenceWorkspace(Managed<Reference>);
+
+sandfan_kit::implement_traits!(ReferenceProvider, ReferenceWorkspace);
+
+impl ReferenceProvider {
+    /// Keeps workspaces under `root`, which is also their home folder.
+    pub fn new(root: impl Into<PathBuf>) -> Self {
+        Self::with_code_in(root, CodeIn::new())
+    }
+
+    /// Like [`new`](Self::new), with a choice of history and included files.
+    pub fn with_code_in(root: impl Into<PathBuf>, code_in: CodeIn) -> Self {
+        let root = root.into();
+        let root = std::path::absolute(&root).unwrap_or(root);
+        let folders = Folders::new(KIND, Shell::new(CleanShell { home: root.clone() }), &root);
+        Self(ManagedProvider::new(Reference { root, folders, code_in }))
+    }
+}
+
+/// Starts a shell with none of our environment but `PATH`.
 struct CleanShell {
     home: PathBuf,
 }
@@ -32,116 +54,51 @@ impl Transport for CleanShell {
     }
 }
 
-/// Keeps workspaces in a folder on this machine. Clones share the provider.
-#[derive(Clone, Debug)]
-pub struct ReferenceProvider(Arc<Shared>);
-
-#[derive(Debug)]
-struct Shared {
+struct Reference {
     root: PathBuf,
     folders: Folders,
     code_in: CodeIn,
 }
 
-impl ReferenceProvider {
-    /// Keeps workspaces under `root`, which is also their home folder.
-    pub fn new(root: impl Into<PathBuf>) -> Self {
-        Self::with_code_in(root, CodeIn::new())
-    }
-
-    /// Like [`new`](Self::new), with a choice of history and included files.
-    pub fn with_code_in(root: impl Into<PathBuf>, code_in: CodeIn) -> Self {
-        let root = root.into();
-        let root = std::path::absolute(&root).unwrap_or(root);
-        let folders = Folders::new(KIND, Shell::new(CleanShell { home: root.clone() }), &root);
-        Self(Arc::new(Shared { root, folders, code_in }))
-    }
-}
-
 #[async_trait]
-impl Provider for ReferenceProvider {
-    fn kind(&self) -> &'static str {
-        KIND
-    }
+impl Backend for Reference {
+    const KIND: &'static str = KIND;
+    type Host = Launcher;
 
     fn capabilities(&self) -> Capabilities {
         [Capability::Persistent].into()
     }
 
-    fn is_local(&self) -> bool {
-        true
+    fn code_in(&self) -> &CodeIn {
+        &self.code_in
     }
 
-    fn include_patterns(&self) -> &[String] {
-        self.0.code_in.include_patterns()
+    async fn acquire(&self, spec: &Spec, _: &Code) -> Result<Acquired<Launcher>> {
+        let is_new = self.folders.claim(spec).await?;
+        Ok(Acquired::of(self.folders.launcher(spec.get_id()).await?, is_new))
     }
 
-    async fn account(&self) -> Result<Option<String>> {
-        Ok(Some(sandfan_core::digest(self.0.root.as_os_str().as_encoded_bytes(), 4)))
+    async fn mark_ready(&self, launcher: &Launcher) -> Result<()> {
+        self.folders.mark_ready(launcher.id()).await
     }
 
-    async fn check(&self) -> Result<()> {
-        self.0.folders.list().await.map(drop)
-    }
-
-    async fn create(&self, spec: &Spec) -> Result<AnyWorkspace> {
-        ReferenceWorkspace::create(self, spec).await.map(AnyWorkspace::new)
+    async fn find(&self, id: &WorkspaceId) -> Result<Option<Launcher>> {
+        self.folders.find(id).await
     }
 
     async fn list(&self) -> Result<Vec<WorkspaceInfo>> {
-        self.0.folders.list().await
+        self.folders.list().await
     }
 
-    async fn attach(&self, id: &WorkspaceId) -> Result<AnyWorkspace> {
-        let launcher = self.0.folders.attach(id).await?;
-        Ok(AnyWorkspace::new(ReferenceWorkspace { provider: self.clone(), launcher }))
+    async fn release(&self, id: &WorkspaceId) -> Result<()> {
+        self.folders.remove(id).await
     }
 
-    async fn remove(&self, id: &WorkspaceId) -> Result<()> {
-        self.0.folders.remove(id).await
-    }
-}
-
-/// A folder with a repository of its own. Clones share the workspace.
-#[derive(Clone, Debug)]
-pub struct ReferenceWorkspace {
-    provider: ReferenceProvider,
-    launcher: Launcher,
-}
-
-#[async_trait]
-impl Workspace for ReferenceWorkspace {
-    type Provider = ReferenceProvider;
-
-    async fn create(provider: &ReferenceProvider, spec: &Spec) -> Result<Self> {
-        provider.validate(spec)?;
-        // Packing comes first, so that a bad revision costs no workspace.
-        let code = provider.0.code_in.pack(spec).await?;
-        let launcher = provider.0.folders.create(spec, |launcher| async move { code.install(&launcher).await }).await?;
-        Ok(Self { provider: provider.clone(), launcher })
+    async fn account(&self) -> Result<Option<String>> {
+        Ok(Some(sandfan_core::digest(self.root.as_os_str().as_encoded_bytes(), 4)))
     }
 
-    async fn stream(&self, command: &Command) -> Result<Process> {
-        self.launcher.stream(command).await
-    }
-
-    async fn fetch_diff_with(&self, options: &DiffOptions) -> Result<Diff> {
-        sandfan_git::fetch_diff(&self.launcher, options).await
-    }
-
-    async fn destroy(&self) -> Result<()> {
-        self.provider.remove(self.id()).await.map_err(self.launcher.blame("destroy"))
-    }
-
-    fn id(&self) -> &WorkspaceId {
-        self.launcher.id()
-    }
-
-    fn files(&self) -> &dyn Files {
-        &self.launcher
-    }
-
-    fn jobs(&self) -> &dyn Jobs {
-        &self.launcher
+    fn is_local(&self) -> bool {
+        true
     }
 }

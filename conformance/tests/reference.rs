@@ -2,7 +2,18 @@
 
 use sandfan_conformance::reference::ReferenceProvider;
 use sandfan_conformance::{CheckStatus, Suite};
-use sandfan_core::{Cancel, Provider};
+use sandfan_core::{Cancel, ErrorKind, Provider, Source, Spec};
+
+/// The suite sees every provider through `AnyProvider`, which has a guard of its own.
+#[tokio::test(flavor = "multi_thread")]
+async fn the_kit_refuses_a_reused_spec() {
+    let root = tempfile::tempdir().unwrap();
+    let provider = ReferenceProvider::new(root.path());
+    let spec = Spec::new(Source::Empty);
+    provider.create(&spec).await.unwrap();
+    assert_eq!(provider.create(&spec).await.unwrap_err().kind(), ErrorKind::InvalidInput);
+    provider.remove(spec.get_id()).await.unwrap();
+}
 
 #[tokio::test(flavor = "multi_thread")]
 async fn passes_the_suite() {

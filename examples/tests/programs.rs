@@ -45,14 +45,32 @@ fn own_agent_gets_a_branch_for_each_task() {
     assert_eq!(project.changed("agent/counter/second"), ["first.txt", "second.txt"]);
 }
 
-#[test]
-fn own_provider_is_chosen_by_config_and_passes_the_suite() {
+/// A project whose default provider is the example's, on this machine.
+fn project_with_own_provider() -> Project {
     let project = Project::new();
     let (root, path) = (project.top().join("far"), format!("PATH={}", std::env::var("PATH").unwrap()));
     let table =
         format!("kind = 'through'\ncommand = ['env', '-i', {path:?}, 'HOME={}']\nroot = {root:?}", root.display());
     project.write("../home/.config/sandfan/config.toml", format!("[providers.pod]\n{table}"));
     project.write("sandfan.toml", "defaults.provider = 'pod'");
+    project
+}
+
+#[test]
+fn own_provider_from_before_the_kit_still_passes_the_suite() {
+    let project = project_with_own_provider();
+    for checks in ["lifecycle/", "by_product"] {
+        let said = Ran::from(project.command(env!("CARGO_BIN_EXE_own_provider_2a737db")).arg(checks)).exits(0).stdout();
+        assert!(
+            said.contains(" 0 failed") && !said.contains(" 0 passed") && said.contains("nothing remains"),
+            "{said}"
+        );
+    }
+}
+
+#[test]
+fn own_provider_is_chosen_by_config_and_passes_the_suite() {
+    let project = project_with_own_provider();
     let said = Ran::from(&mut project.command(env!("CARGO_BIN_EXE_own_provider"))).exits(0).stdout();
     assert!(said.contains("through: 1") && said.contains(" 0 failed") && said.contains("nothing remains"), "{said}");
 }

@@ -12,6 +12,7 @@ checks![
     provider_accepts_its_credentials,
     create_keeps_the_callers_id_and_labels: 1,
     creating_one_id_twice_gives_one_workspace: 1,
+    a_reused_spec_is_refused: 1,
     two_workspaces_may_have_one_name: 2,
     dropping_the_handle_ends_nothing: 1,
     a_workspace_that_is_to_be_collected_can_be_reopened: 1,
@@ -50,6 +51,16 @@ async fn creating_one_id_twice_gives_one_workspace(cx: Cx) -> Outcome {
     let third = cx.create(&spec).await?;
     ensure_eq!(sh(&second, "cat work.txt").await?, "kept");
     ensure_eq!(sh(&third, "cat work.txt").await?, "kept");
+    Ok(())
+}
+
+async fn a_reused_spec_is_refused(cx: Cx) -> Outcome {
+    let spec = cx.standard_spec().await?;
+    let id = spec.get_id().clone();
+    let spec = spec.single_use_id(id);
+    let workspace = cx.create(&spec).await?;
+    ensure_eq!(kind(cx.create(&spec.name("second")).await), Some(ErrorKind::InvalidInput));
+    ensure_eq!(sh(&workspace, "cat version").await?, "third");
     Ok(())
 }
 

@@ -1,168 +1,153 @@
 use std::fmt;
-use std::sync::Arc;
+use std::time::Duration;
 
-use sandfan_core::{Error, ErrorKind, Jobs, Progress, Result, Source, Spec, WorkspaceId};
+use sandfan_core::{
+    Capabilities, ErrorKind, Jobs, Progress, Result, Snapshots, Spec, WorkspaceId, WorkspaceInfo, async_trait,
+};
 use sandfan_git::{Code, CodeIn};
-use sandfan_process::IdLocks;
+use sandfan_kit::{Acquired, Backend, Host, ManagedProvider, release_after};
 
 use crate::queue::Queue;
 use crate::{Launched, Machine, Sandbox, Vendor};
 
-/// The workspaces of one [`Vendor`]. Clones share them.
-pub struct Fleet<V>(Arc<Shared<V>>);
-
-struct Shared<V> {
+/// The [`Backend`] of a [`Vendor`]. It waits for room in a full account, and replaces a machine that does not boot.
+pub struct Fleet<V> {
     vendor: V,
     code_in: CodeIn,
-    turns: IdLocks,
-    queue: Queue,
-    /// A line of its own, since a machine that exists must not wait behind a create that needs its place.
+    launches: Queue,
+    /// A queue of its own, since a machine that exists must not wait behind a create that needs its place.
     wakes: Queue,
 }
 
 impl<V: Vendor> Fleet<V> {
-    /// Makes a fleet. It does no I/O.
-    pub fn new(vendor: V, code_in: CodeIn) -> Self {
-        let (turns, queue, wakes) = Default::default();
-        Self(Arc::new(Shared { vendor, code_in, turns, queue, wakes }))
-    }
-
-    /// The vendor.
-    pub fn vendor(&self) -> &V {
-        &self.0.vendor
-    }
-
-    /// [`Provider::validate`](sandfan_core::Provider::validate).
-    pub fn validate(&self, spec: &Spec) -> Result<()> {
-        spec.validate(&self.vendor().capabilities())?;
-        self.vendor().validate(spec)
-    }
-
-    /// [`Workspace::create`](sandfan_core::Workspace::create).
-    pub async fn create(&self, spec: &Spec) -> Result<Sandbox<V>> {
-        self.make(spec).await.map_err(|error| error.during(V::KIND, "create"))
-    }
-
-    async fn make(&self, spec: &Spec) -> Result<Sandbox<V>> {
-        self.validate(spec)?;
-        let (id, cancel) = (spec.get_id(), spec.get_cancel());
-        let turn = Arc::new(self.0.turns.lock(id).await);
-        let code = self.0.code_in.pack(spec).await?;
-        cancel.unless(self.vendor().prepare(spec)).await?;
-        let mut is_replacement = false;
-        loop {
-            let (sandbox, is_used) = match self.launch(spec, turn.clone()).await? {
-                Launched::New(machine) => (Sandbox::new(self, machine, id), false),
-                Launched::Found(machine) => {
-                    // A failure here says nothing about what the machine holds, so it stays.
-                    self.wake(spec, &machine).await?;
-                    match Sandbox::new(self, machine, id) {
-                        sandbox if sandbox.is_ready().await? => return Ok(sandbox),
-                        half_made => (half_made, true),
-                    }
-                }
-            };
-
-            let boot = async {
-                if !is_used {
-                    self.wake(spec, sandbox.machine()).await?;
-                }
-                sandbox.machine().boot(spec).await
-            };
-            let (error, is_wedged) = match cancel.unless(boot).await {
-                Err(error) => {
-                    let may_pass = matches!(error.kind(), ErrorKind::Timeout | ErrorKind::Quota);
-                    (error.clone(), may_pass && error.is_retryable())
-                }
-                Ok(()) => match cancel.unless(furnish(&sandbox, &code, is_used)).await {
-                    Ok(()) => return Ok(sandbox),
-                    Err(error) => (error, false),
-                },
-            };
-            self.give_back(id).await.map_err(|stuck| {
-                Error::new(error.kind(), format!("{error:#}; and {id} could not be removed")).with_source(stuck)
-            })?;
-            if is_wedged && error.kind() == ErrorKind::Quota {
-                continue;
-            } else if !is_wedged || std::mem::replace(&mut is_replacement, true) {
-                return Err(error);
-            }
-            spec.report(Progress::Warning(format!("{}, so it is replaced", error.message())));
-        }
-    }
-
-    /// If this is dropped, a rent that is under way is still seen through before `turn` ends.
-    async fn launch(&self, spec: &Spec, turn: impl Send + 'static) -> Result<Launched<V::Machine>> {
-        spec.report(Progress::Step("starting the sandbox".into()));
-        let in_line = spec.get_cancel().child();
-        let (_leave_the_line, fleet, spec) = (in_line.on_drop(), self.clone(), spec.clone().cancel_with(in_line));
-        let launch = tokio::spawn(async move {
-            let _turn = turn;
-            fleet.0.queue.pass(&spec, || fleet.vendor().launch(&spec)).await
-        });
-        launch.await.map_err(|error| Error::other("a create failed").with_source(error))?
+    /// Makes the provider for `vendor`. It does no I/O.
+    pub fn provider(vendor: V, code_in: CodeIn) -> ManagedProvider<Self> {
+        ManagedProvider::new(Self { vendor, code_in, launches: Queue::default(), wakes: Queue::default() })
     }
 
     async fn wake(&self, spec: &Spec, machine: &V::Machine) -> Result<()> {
-        self.0.wakes.try_first(spec, || machine.wake()).await
+        self.wakes.try_first(spec, || machine.wake()).await
     }
 
-    /// [`Provider::include_patterns`](sandfan_core::Provider::include_patterns).
-    pub fn include_patterns(&self) -> &[String] {
-        self.0.code_in.include_patterns()
-    }
-
-    /// [`Provider::attach`](sandfan_core::Provider::attach).
-    pub async fn attach(&self, id: &WorkspaceId) -> Result<Sandbox<V>> {
-        let (fleet, spec) = (self.clone(), Spec::new(Source::Empty).id(id.clone()));
-        let reach = |spec: Spec| async move { fleet.vendor().reach(spec.get_id()).await };
-        self.open(id, self.0.turns.see_through(&spec, reach).await?).await
-    }
-
-    /// [`Provider::reopen`](sandfan_core::Provider::reopen). It may rent a machine, so a removal waits for it.
-    pub async fn reopen(&self, spec: &Spec) -> Result<Sandbox<V>> {
-        let fleet = self.clone();
-        let reopen = |spec: Spec| async move { fleet.0.queue.pass(&spec, || fleet.vendor().reopen(&spec)).await };
-        let machine = self.0.turns.see_through(spec, reopen).await?;
-        if let Some(machine) = &machine {
-            self.wake(spec, machine).await?;
+    /// Gets a machine that holds no work ready for its code.
+    async fn boot(&self, spec: &Spec, sandbox: &Sandbox<V::Machine>, is_new: bool) -> Result<()> {
+        if is_new {
+            self.wake(spec, &sandbox.machine).await?;
         }
-        self.open(spec.get_id(), machine).await
-    }
-
-    async fn open(&self, id: &WorkspaceId, machine: Option<V::Machine>) -> Result<Sandbox<V>> {
-        match machine.map(|machine| Sandbox::new(self, machine, id)) {
-            Some(sandbox) if sandbox.is_ready().await? => Ok(sandbox),
-            _ => Err(Error::new(ErrorKind::NotFound, format!("there is no workspace {id}"))),
+        sandbox.machine.boot(spec).await?;
+        if !is_new {
+            // The checkout of a create that was cut short may still be running.
+            sandbox.launcher().kill_all().await?;
         }
-    }
-
-    /// [`Provider::remove`](sandfan_core::Provider::remove). It waits for a create of that id that is under way.
-    pub async fn remove(&self, id: &WorkspaceId) -> Result<()> {
-        let _turn = self.0.turns.lock(id).await;
-        self.give_back(id).await
-    }
-
-    async fn give_back(&self, id: &WorkspaceId) -> Result<()> {
-        self.vendor().remove(id).await?;
-        self.0.wakes.make_room();
-        self.0.queue.make_room();
         Ok(())
     }
 }
 
-async fn furnish<V: Vendor>(sandbox: &Sandbox<V>, code: &Code, is_used: bool) -> Result<()> {
-    // The checkout of a create that was cut short may still be running.
-    if is_used {
-        sandbox.launcher().kill_all().await?;
-    }
-    code.install(sandbox.launcher()).await?;
-    sandbox.mark_ready().await
-}
+#[async_trait]
+impl<V: Vendor> Backend for Fleet<V> {
+    const KIND: &'static str = V::KIND;
+    type Host = Sandbox<V::Machine>;
 
-impl<V> Clone for Fleet<V> {
-    fn clone(&self) -> Self {
-        Self(self.0.clone())
+    async fn acquire(&self, spec: &Spec, _: &Code) -> Result<Acquired<Self::Host>> {
+        let (id, cancel) = (spec.get_id(), spec.get_cancel());
+        cancel.unless(self.vendor.prepare(spec)).await?;
+        let mut was_replaced = false;
+        loop {
+            spec.report(Progress::Step("starting the sandbox".into()));
+            let (machine, is_new) = match self.launches.pass(spec, || self.vendor.launch(spec)).await? {
+                Launched::New(machine) => (machine, true),
+                Launched::Found(machine) => (machine, false),
+            };
+            let sandbox = Sandbox::new(V::KIND, machine, id);
+            if !is_new {
+                // A failure here says nothing about what the machine holds, so it stays.
+                self.wake(spec, &sandbox.machine).await?;
+                if sandbox.is_ready().await? {
+                    return Ok(Acquired::Ready(sandbox));
+                }
+            }
+            let Err(error) = cancel.unless(self.boot(spec, &sandbox, is_new)).await else {
+                return Ok(Acquired::New(sandbox));
+            };
+
+            release_after(self, id, &error).await?;
+            if error.is_account_full() {
+                continue;
+            }
+            let timed_out = error.kind() == ErrorKind::Timeout && error.is_retryable();
+            if !timed_out || was_replaced {
+                return Err(error);
+            }
+            was_replaced = true;
+            spec.report(Progress::Warning(format!("{}, so it is replaced", error.message())));
+        }
+    }
+
+    /// Giving the machine back ends whatever a cancelled install leaves running.
+    async fn install(&self, sandbox: &mut Self::Host, spec: &Spec, code: &Code) -> Result<()> {
+        spec.get_cancel().unless(code.install_and_mark(sandbox.launcher(), &sandbox.mark())).await
+    }
+
+    /// The command that installs the code also writes the mark, which saves a request.
+    async fn mark_ready(&self, _: &Self::Host) -> Result<()> {
+        Ok(())
+    }
+
+    async fn is_ready(&self, sandbox: &Self::Host) -> Result<bool> {
+        sandbox.is_ready().await
+    }
+
+    async fn find(&self, id: &WorkspaceId) -> Result<Option<Self::Host>> {
+        Ok(self.vendor.reach(id).await?.map(|machine| Sandbox::new(V::KIND, machine, id)))
+    }
+
+    async fn reopen(&self, spec: &Spec) -> Result<Option<Self::Host>> {
+        let Some(machine) = self.launches.pass(spec, || self.vendor.reopen(spec)).await? else { return Ok(None) };
+        self.wake(spec, &machine).await?;
+        Ok(Some(Sandbox::new(V::KIND, machine, spec.get_id())))
+    }
+
+    async fn release(&self, id: &WorkspaceId) -> Result<()> {
+        self.vendor.remove(id).await?;
+        self.wakes.make_room();
+        self.launches.make_room();
+        Ok(())
+    }
+
+    async fn list(&self) -> Result<Vec<WorkspaceInfo>> {
+        self.vendor.list().await
+    }
+
+    async fn check(&self) -> Result<()> {
+        self.vendor.check().await
+    }
+
+    async fn account(&self) -> Result<Option<String>> {
+        self.vendor.account().await
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        self.vendor.capabilities()
+    }
+
+    fn code_in(&self) -> &CodeIn {
+        &self.code_in
+    }
+
+    fn validate(&self, spec: &Spec) -> Result<()> {
+        self.vendor.validate(spec)
+    }
+
+    fn has_secrets(&self) -> bool {
+        self.vendor.has_secrets()
+    }
+
+    fn expiry(&self, spec: &Spec) -> Option<Duration> {
+        self.vendor.expiry(spec)
+    }
+
+    fn snapshots(&self) -> Option<&dyn Snapshots> {
+        self.vendor.snapshots()
     }
 }
 

@@ -17,7 +17,7 @@ pub(crate) struct Queue {
 }
 
 fn is_full(error: &Error) -> bool {
-    matches!(error.kind(), ErrorKind::Quota | ErrorKind::RateLimited) && error.is_retryable()
+    error.is_account_full() || (error.kind() == ErrorKind::RateLimited && error.is_retryable())
 }
 
 impl Queue {
@@ -36,9 +36,9 @@ impl Queue {
         F: Future<Output = Result<T>>,
     {
         match launch().await {
-            Err(error) if is_full(&error) => drop(self.refusal.send_replace(error.message().into())),
+            Err(error) if is_full(&error) => self.refusal.send_replace(error.message().into()),
             result => return result,
-        }
+        };
         self.wait_in_line(spec, launch).await
     }
 

@@ -98,10 +98,11 @@ pub fn time_until(time: SystemTime) -> Duration {
 /// Checks the key `folder`, which also has to fit in a label.
 pub fn check_folder(folder: &Path) -> Result<()> {
     let is_plain = folder.to_str().is_some_and(|text| text.len() <= 200 && !text.contains(char::is_control));
-    match is_plain && folder.is_absolute() && !folder.components().any(|part| part == Component::ParentDir) {
-        true => Ok(()),
-        false => Err(Error::invalid("`folder` must be an absolute path in the sandbox, of at most 200 bytes")),
+    let climbs = folder.components().any(|part| part == Component::ParentDir);
+    if !is_plain || !folder.is_absolute() || climbs {
+        return Err(Error::invalid("`folder` must be an absolute path in the sandbox, of at most 200 bytes"));
     }
+    Ok(())
 }
 
 /// Checks the key `allow`.
@@ -115,27 +116,28 @@ pub fn check_allow(entries: &[String]) -> Result<()> {
             !entry.is_empty() && (is_domain || entry.parse::<IpAddr>().is_ok())
         }
     };
-    entries.iter().find(|entry| !is_valid(entry)).map_or(Ok(()), |entry| {
-        Err(Error::invalid(format!(
+    match entries.iter().find(|entry| !is_valid(entry)) {
+        Some(entry) => Err(Error::invalid(format!(
             "{entry:?} in `allow` is not a domain, an address or a CIDR block: write \"github.com\""
-        )))
-    })
+        ))),
+        None => Ok(()),
+    }
 }
 
 /// Checks the key `creates_per_second`.
 pub fn check_rate(creates_per_second: f64) -> Result<()> {
-    match creates_per_second.is_finite() && creates_per_second > 0.0 {
-        true => Ok(()),
-        false => Err(Error::invalid("`creates_per_second` must be a number above zero")),
+    if !creates_per_second.is_finite() || creates_per_second <= 0.0 {
+        return Err(Error::invalid("`creates_per_second` must be a number above zero"));
     }
+    Ok(())
 }
 
 /// Refuses a part of a CPU, which `vendor` does not sell.
 pub fn check_whole_cpus(vendor: &str, spec: &Spec) -> Result<()> {
-    match spec.get_resources().cpus.is_some_and(|cpus| cpus.fract() != 0.0) {
-        true => Err(Error::new(ErrorKind::Unsupported, format!("{vendor} gives whole CPUs: round `cpus` up"))),
-        false => Ok(()),
+    if spec.get_resources().cpus.is_some_and(|cpus| cpus.fract() != 0.0) {
+        return Err(Error::new(ErrorKind::Unsupported, format!("{vendor} gives whole CPUs: round `cpus` up")));
     }
+    Ok(())
 }
 
 #[cfg(test)]

@@ -2,8 +2,8 @@ use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use sandfan_core::{
-    Capabilities, Checkpoints, Endpoint, Error, ErrorKind, Pause, Result, Snapshots, Spec, WorkspaceId, WorkspaceInfo,
-    async_trait, random_token,
+    Capabilities, Checkpoints, Endpoint, Error, ErrorKind, Hint, Pause, Result, Snapshots, Spec, WorkspaceId,
+    WorkspaceInfo, async_trait, random_token,
 };
 use sandfan_process::{Layout, Transport};
 
@@ -96,8 +96,9 @@ pub fn lost() -> Error {
 
 /// Adds a warning to the error of a create that may have been carried out all the same.
 pub fn may_yet_appear(error: Error, id: &WorkspaceId) -> Error {
-    let warning = format!("a sandbox may yet appear, and `sandfan ws destroy --discard --force {id}` removes it");
-    Error::new(error.kind(), format!("{error:#}; {warning}")).with_retryable(error.is_retryable())
+    Error::new(error.kind(), format!("{error:#}; a sandbox for {id} may yet appear"))
+        .with_retryable(error.is_retryable())
+        .with_hint(Hint::Discard { workspace: id.clone() })
 }
 
 /// A new path for [`Transport::store`], which no snapshot takes in.

@@ -265,17 +265,18 @@ impl DiffOptions {
 
     /// Refuses a glob that cannot name a file in the work tree.
     pub fn validate(&self) -> Result<()> {
-        let is_outside = |glob: &&String| {
-            glob.is_empty() || glob.starts_with('/') || glob.contains('\0') || glob.split('/').any(|part| part == "..")
-        };
-        if let Some(glob) = self.artifacts.iter().find(|glob| glob.contains('{')) {
-            return Err(Error::invalid(format!(
-                "{glob:?} has braces, which git's globs lack: write one glob for each choice"
-            )));
+        for glob in &self.artifacts {
+            if glob.contains('{') {
+                let fix = "write one glob for each choice";
+                return Err(Error::invalid(format!("{glob:?} has braces, which git's globs lack: {fix}")));
+            }
+            let climbs = glob.split('/').any(|part| part == "..");
+            if glob.is_empty() || glob.starts_with('/') || glob.contains('\0') || climbs {
+                let fix = "write a glob such as \"out/*.json\"";
+                return Err(Error::invalid(format!("{glob:?} is not inside the work tree: {fix}")));
+            }
         }
-        self.artifacts.iter().find(is_outside).map_or(Ok(()), |glob| {
-            Err(Error::invalid(format!("{glob:?} is not inside the work tree: write a glob such as \"out/*.json\"")))
-        })
+        Ok(())
     }
 
     /// Turns on [`set_aside`](Self#structfield.set_aside).

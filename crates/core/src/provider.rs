@@ -159,7 +159,8 @@ impl Provider for AnyProvider {
     }
 
     async fn create(&self, spec: &Spec) -> Result<AnyWorkspace> {
-        self.0.create(spec).await.map_err(|error| error.during(self.kind(), "create"))
+        let created = spec.create_once(|spec| async move { self.0.create(&spec).await }).await;
+        created.map_err(|error| error.during(self.kind(), "create"))
     }
 
     async fn list(&self) -> Result<Vec<WorkspaceInfo>> {

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use tokio::sync::Mutex;
 
 use crate::{Cancel, Capabilities, Capability, Error, ErrorKind, GitRef, Result, WorkspaceId};
 
@@ -145,6 +146,9 @@ pub enum Progress {
 
 /// The workspace to create.
 ///
+/// A spec and its clones have one id, so they stand for one workspace. Once that has been created, another
+/// create is refused unless the id was [set](Self::id). Make a new spec for each workspace.
+///
 /// ```
 /// # use sandfan_core::{Source, Spec};
 /// let spec = Spec::new(Source::head(".")).agent("claude").name("fix-login");
@@ -154,6 +158,8 @@ pub enum Progress {
 #[must_use]
 pub struct Spec {
     id: WorkspaceId,
+    /// Whether a create has succeeded. It is `None` if the id may be created again.
+    is_used: Option<Arc<Mutex<bool>>>,
     source: Source,
     refs: Option<Arc<[GitRef]>>,
     labels: Labels,
@@ -173,6 +179,7 @@ impl Spec {
     pub fn new(source: Source) -> Self {
         Self {
             id: WorkspaceId::generate(Self::DEFAULT_OWNER),
+            is_used: Some(Arc::default()),
             source,
             refs: None,
             labels: Labels::default(),
@@ -185,9 +192,17 @@ impl Spec {
         }
     }
 
-    /// Sets the id.
+    /// Sets the id. Creating it again gives the same workspace, as recovery needs.
     pub fn id(mut self, id: WorkspaceId) -> Self {
         self.id = id;
+        self.is_used = None;
+        self
+    }
+
+    /// Sets an id that can be created only once, as that of a new spec can.
+    pub fn single_use_id(mut self, id: WorkspaceId) -> Self {
+        self.id = id;
+        self.is_used = Some(Arc::default());
         self
     }
 
@@ -331,6 +346,24 @@ impl Spec {
         (self.progress)(progress);
     }
 
+    /// Runs `create`, or refuses a spec that has made its workspace already. A create that failed or was
+    /// dropped does not count. For providers; [`AnyProvider`](crate::AnyProvider) does it for any that does not.
+    pub async fn create_once<T, F>(&self, create: impl FnOnce(Self) -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        let Some(is_used) = &self.is_used else { return create(self.clone()).await };
+        let mut is_used = self.cancel.unless(async { Ok(is_used.lock().await) }).await?;
+        if *is_used {
+            let fix = "make a new `Spec` for each workspace, or set `Spec::id` to get the same one again";
+            return Err(Error::invalid(format!("this spec has already made the workspace {}: {fix}", self.id)));
+        }
+        // With its id set, the copy passes this check in a provider that another one wraps.
+        let created = create(self.clone().id(self.id.clone())).await?;
+        *is_used = true;
+        Ok(created)
+    }
+
     /// Refuses a malformed spec, and one that needs more than `capabilities`. Every provider calls
     /// this before it creates anything.
     pub fn validate(&self, capabilities: &Capabilities) -> Result<()> {
@@ -374,7 +407,27 @@ impl fmt::Debug for Spec {
 
 #[cfg(test)]
 mod tests {
+    use futures::FutureExt;
+
     use super::*;
+
+    async fn create(spec: &Spec) -> Result<()> {
+        // Two layers, as with a provider inside an `AnyProvider`.
+        spec.create_once(|spec| async move { spec.create_once(|_| tokio::task::yield_now().map(Ok)).await }).await
+    }
+
+    #[tokio::test]
+    async fn a_spec_and_its_clones_succeed_once_unless_the_id_is_set() {
+        let spec = Spec::new(Source::Empty);
+        spec.create_once(async |_| Err::<(), _>(Error::other("no room"))).await.unwrap_err();
+        let clone = spec.clone().name("other");
+        let (first, second) = tokio::join!(create(&spec), create(&clone));
+        assert_eq!(first.and(second).unwrap_err().kind(), ErrorKind::InvalidInput);
+        create(&spec).await.unwrap_err();
+
+        let again = clone.id(spec.get_id().clone());
+        tokio::try_join!(create(&again), create(&again)).unwrap();
+    }
 
     #[test]
     fn gpu_requests_parse() {

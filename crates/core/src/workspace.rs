@@ -24,7 +24,8 @@ pub trait Workspace: Send + Sync + 'static {
 
     /// Creates the workspace that `spec` describes.
     ///
-    /// Creating one id twice gives one workspace, with its changes intact. A request that the
+    /// Creating one [`Spec::id`] twice gives one workspace, with its changes intact. A spec whose id was not set
+    /// is refused the second time, with [`InvalidInput`](crate::ErrorKind::InvalidInput). A request that the
     /// provider cannot honour fails with [`Unsupported`](crate::ErrorKind::Unsupported) before
     /// anything is made, and a create that fails later leaves nothing behind.
     async fn create(provider: &Self::Provider, spec: &Spec) -> Result<Self>

@@ -42,51 +42,64 @@ impl Folders {
         Ok(Script::new(code).var("folder", self.root().await?.join(id.as_str())).repeatable())
     }
 
-    async fn launcher(&self, id: &WorkspaceId) -> Result<Launcher> {
+    /// Returns the launcher for the folder of `id`, which need not exist.
+    pub async fn launcher(&self, id: &WorkspaceId) -> Result<Launcher> {
         let folder = self.root().await?.join(id.as_str());
         let layout = Layout::new(folder.join("work"), folder.join("state"));
         Ok(Launcher::new(self.kind, self.shell.clone(), id.clone(), layout))
     }
 
-    /// Makes the folder that `spec` names and has `fill` put the code in, unless it is there
-    /// already. If `fill` fails or the spec is cancelled, nothing is left. Dropping the future cancels it.
-    pub async fn create<F>(&self, spec: &Spec, fill: impl FnOnce(Launcher) -> F + Send + 'static) -> Result<Launcher>
-    where
-        F: Future<Output = Result<()>> + Send + 'static,
-    {
-        let folders = self.clone();
-        self.creating.see_through(spec, |spec| async move { folders.make(&spec, fill).await }).await
-    }
-
-    async fn make<F>(&self, spec: &Spec, fill: impl FnOnce(Launcher) -> F) -> Result<Launcher>
-    where
-        F: Future<Output = Result<()>>,
-    {
+    /// Makes an empty folder for the spec's id, in place of any half-made one. Returns `false`, and changes
+    /// nothing, if the workspace is ready.
+    pub async fn claim(&self, spec: &Spec) -> Result<bool> {
         let (id, labels) = (spec.get_id(), spec.get_labels());
         let launcher = self.launcher(id).await?;
         let claim = self.script(id, "sf_kill_all() {").await?.join(&launcher.killer(false)).then("}");
         let claim = claim.then(include_str!("sh/claim_folder.sh"));
         let claim = claim.var("agent", labels.agent.as_deref().unwrap_or("-"));
         let claim = claim.var("name", labels.name.as_deref().unwrap_or("-"));
-        if &self.shell.run(&claim).await?[..] == b"ready" {
-            return Ok(launcher);
-        }
-        let filled = async {
-            launcher.fill_unless(spec.get_cancel(), fill(launcher.clone())).await?;
-            self.shell.run(&self.script(id, r#"true >"$folder/ready""#).await?).await
+        Ok(&self.shell.run(&claim).await?[..] != b"ready")
+    }
+
+    /// Records that the code is in.
+    pub async fn mark_ready(&self, id: &WorkspaceId) -> Result<()> {
+        self.shell.run(&self.script(id, r#"true >"$folder/ready""#).await?).await.map(drop)
+    }
+
+    /// Returns the launcher of a workspace that is ready.
+    pub async fn find(&self, id: &WorkspaceId) -> Result<Option<Launcher>> {
+        let answer = self.shell.run(&self.script(id, r#"[ ! -e "$folder/ready" ] || echo"#).await?).await?;
+        if answer.is_empty() { Ok(None) } else { self.launcher(id).await.map(Some) }
+    }
+
+    /// For a provider that does not use `sandfan-kit`: claims the folder, has `fill` put the code in, and
+    /// marks it ready. If `fill` fails or the spec is cancelled, nothing is left. Dropping the future cancels it.
+    pub async fn create<F>(&self, spec: &Spec, fill: impl FnOnce(Launcher) -> F + Send + 'static) -> Result<Launcher>
+    where
+        F: Future<Output = Result<()>> + Send + 'static,
+    {
+        let folders = self.clone();
+        let make = |spec: Spec| async move {
+            let id = spec.get_id();
+            let launcher = folders.launcher(id).await?;
+            if !folders.claim(&spec).await? {
+                return Ok(launcher);
+            }
+            let filled = async {
+                launcher.fill_unless(spec.get_cancel(), fill(launcher.clone())).await?;
+                folders.mark_ready(id).await
+            };
+            match filled.await {
+                Ok(()) => Ok(launcher),
+                Err(error) => folders.clear(id).await.and(Err(error)),
+            }
         };
-        match filled.await {
-            Ok(_) => Ok(launcher),
-            Err(error) => self.clear(id).await.and(Err(error)),
-        }
+        spec.create_once(|spec| async move { self.creating.see_through(&spec, make).await }).await
     }
 
     /// [`Provider::attach`](sandfan_core::Provider::attach).
     pub async fn attach(&self, id: &WorkspaceId) -> Result<Launcher> {
-        match &self.shell.run(&self.script(id, r#"[ ! -e "$folder/ready" ] || echo"#).await?).await?[..] {
-            [] => Err(Error::new(ErrorKind::NotFound, format!("there is no workspace {id}"))),
-            _ => self.launcher(id).await,
-        }
+        self.find(id).await?.ok_or_else(|| Error::new(ErrorKind::NotFound, format!("there is no workspace {id}")))
     }
 
     /// [`Provider::list`](sandfan_core::Provider::list).

@@ -6,7 +6,7 @@ use backon::{ExponentialBuilder, Retryable};
 use bytes::Bytes;
 use futures::StreamExt;
 use futures::future::FutureExt;
-use sandfan_core::{Chunk, Error, ErrorKind, Payload, PayloadWriter, Result};
+use sandfan_core::{Chunk, Error, Payload, PayloadWriter, Result};
 use tokio::io::AsyncWriteExt;
 
 use crate::call::{Call, keep_end, new_token, wrap};
@@ -41,7 +41,7 @@ pub(crate) async fn when_there_is_room<F>(open: impl FnMut() -> F) -> Result<Cha
 where
     F: Future<Output = Result<Channel>>,
 {
-    open.retry(backoff()).when(|error: &Error| error.kind() == ErrorKind::Quota && error.is_retryable()).await
+    open.retry(backoff()).when(Error::is_account_full).await
 }
 
 /// Runs our own [`Script`]s on a machine. Clones share the transport.

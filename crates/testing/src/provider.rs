@@ -247,7 +247,7 @@ impl Provider for FakeProvider {
     }
 
     async fn create(&self, spec: &Spec) -> Result<AnyWorkspace> {
-        self.create_workspace(spec).await.map(AnyWorkspace::new)
+        <FakeWorkspace as sandfan_core::Workspace>::create(self, spec).await.map(AnyWorkspace::new)
     }
 
     async fn list(&self) -> Result<Vec<WorkspaceInfo>> {

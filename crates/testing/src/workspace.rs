@@ -52,7 +52,7 @@ impl Workspace for FakeWorkspace {
     type Provider = FakeProvider;
 
     async fn create(provider: &FakeProvider, spec: &Spec) -> Result<Self> {
-        provider.create_workspace(spec).await
+        spec.create_once(|spec| async move { provider.create_workspace(&spec).await }).await
     }
 
     async fn stream(&self, command: &Command) -> Result<Process> {

@@ -11,17 +11,14 @@
 #![allow(clippy::print_stdout)]
 
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use sandfan::{
-    AnyWorkspace, Capabilities, Capability, Command, Config, Diff, DiffOptions, Error, Files, Jobs, Kind, Process,
-    Provider, Registry, Result, Spec, Workspace, WorkspaceId, WorkspaceInfo, async_trait,
+    Capabilities, Capability, Config, Error, Kind, Registry, Result, Spec, WorkspaceId, WorkspaceInfo, async_trait,
 };
 use sandfan_conformance::Suite;
-use sandfan_git::CodeIn;
+use sandfan_git::{Code, CodeIn};
+use sandfan_kit::{Acquired, Backend, ManagedProvider};
 use sandfan_process::{BOOT, Channel, Folders, Launcher, Shell, Transport};
-
-const KIND: &str = "through";
 
 #[derive(serde::Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -30,6 +27,7 @@ struct Settings {
     root: PathBuf,
 }
 
+/// Starts a shell on the machine, by putting the user's command in front of it.
 struct Prefix(Vec<String>);
 
 #[async_trait]
@@ -42,87 +40,58 @@ impl Transport for Prefix {
     }
 }
 
-#[derive(Clone)]
-struct Through(Folders, Arc<CodeIn>);
+/// Says where the workspaces are. The kit makes a `Provider` and a `Workspace` of it.
+struct Through {
+    folders: Folders,
+    code_in: CodeIn,
+}
 
 #[async_trait]
-impl Provider for Through {
-    async fn create(&self, spec: &Spec) -> Result<AnyWorkspace> {
-        Ok(AnyWorkspace::new(Folder::create(self, spec).await?))
-    }
-
-    async fn attach(&self, id: &WorkspaceId) -> Result<AnyWorkspace> {
-        Ok(AnyWorkspace::new(Folder(self.0.attach(id).await?, self.clone())))
-    }
-
-    async fn remove(&self, id: &WorkspaceId) -> Result<()> {
-        self.0.remove(id).await
-    }
-
-    async fn list(&self) -> Result<Vec<WorkspaceInfo>> {
-        self.0.list().await
-    }
-
-    async fn check(&self) -> Result<()> {
-        self.list().await.map(drop)
-    }
+impl Backend for Through {
+    const KIND: &'static str = "through";
+    type Host = Launcher;
 
     fn capabilities(&self) -> Capabilities {
         [Capability::Persistent].into()
     }
 
-    fn kind(&self) -> &'static str {
-        KIND
-    }
-}
-
-struct Folder(Launcher, Through);
-
-#[async_trait]
-impl Workspace for Folder {
-    type Provider = Through;
-
-    async fn create(provider @ Through(folders, code_in): &Through, spec: &Spec) -> Result<Self> {
-        provider.validate(spec)?;
-        let code = code_in.pack(spec).await?;
-        let fill = |launcher| async move { code.install(&launcher).await };
-        Ok(Self(folders.create(spec, fill).await?, provider.clone()))
+    fn code_in(&self) -> &CodeIn {
+        &self.code_in
     }
 
-    async fn destroy(&self) -> Result<()> {
-        self.1.remove(self.id()).await
+    async fn acquire(&self, spec: &Spec, _: &Code) -> Result<Acquired<Launcher>> {
+        let is_new = self.folders.claim(spec).await?;
+        Ok(Acquired::of(self.folders.launcher(spec.get_id()).await?, is_new))
     }
 
-    async fn fetch_diff_with(&self, options: &DiffOptions) -> Result<Diff> {
-        sandfan_git::fetch_diff(&self.0, options).await
+    async fn mark_ready(&self, launcher: &Launcher) -> Result<()> {
+        self.folders.mark_ready(launcher.id()).await
     }
 
-    async fn stream(&self, command: &Command) -> Result<Process> {
-        self.0.stream(command).await
+    async fn find(&self, id: &WorkspaceId) -> Result<Option<Launcher>> {
+        self.folders.find(id).await
     }
 
-    fn jobs(&self) -> &dyn Jobs {
-        &self.0
+    async fn list(&self) -> Result<Vec<WorkspaceInfo>> {
+        self.folders.list().await
     }
 
-    fn files(&self) -> &dyn Files {
-        &self.0
-    }
-
-    fn id(&self) -> &WorkspaceId {
-        self.0.id()
+    async fn release(&self, id: &WorkspaceId) -> Result<()> {
+        self.folders.remove(id).await
     }
 }
 
 #[tokio::main]
 async fn main() -> Result<()> {
-    let kind = Kind::new(KIND, |Settings { command, root }, _| {
-        Ok(Through(Folders::new(KIND, Shell::new(Prefix(command)), root), CodeIn::new().into()))
+    let kind = Kind::new(Through::KIND, |Settings { command, root }, _| {
+        let folders = Folders::new(Through::KIND, Shell::new(Prefix(command)), root);
+        Ok(ManagedProvider::new(Through { folders, code_in: CodeIn::new() }))
     });
     // `command` runs on this machine, so no file in a repository may set it.
     let registry = Registry::default().with(kind.user_keys(&["command"]));
     let provider = Config::builder(".").registry(registry).standard_files()?.build()?.default_provider()?;
-    let report = Suite::new(provider).parallel(8).filter(std::env::args().nth(1).unwrap_or_default()).run(|_| {}).await;
+    let filter = std::env::args().nth(1).unwrap_or_default();
+    let report = Suite::new(provider).parallel(8).filter(filter).run(|_| {}).await;
     println!("{report}");
-    report.passed().then_some(()).ok_or_else(|| Error::other("the provider does not keep the contract"))
+    if report.passed() { Ok(()) } else { Err(Error::other("the provider does not keep the contract")) }
 }

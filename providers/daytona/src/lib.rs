@@ -26,9 +26,10 @@ mod machine;
 mod transport;
 mod vendor;
 
-use sandfan_cloud::{Fleet, Sandbox};
+use sandfan_cloud::Fleet;
 use sandfan_core::Result;
 use sandfan_git::CodeIn;
+use sandfan_kit::{Managed, ManagedProvider};
 
 pub use config::DaytonaConfig;
 pub use sandfan_cloud::settings::OnExpiry;
@@ -41,7 +42,7 @@ pub const KIND: &str = "daytona";
 
 /// Makes sandboxes in one Daytona project. Clones share the provider.
 #[derive(Clone, Debug)]
-pub struct DaytonaProvider(Fleet<Daytona>);
+pub struct DaytonaProvider(ManagedProvider<Fleet<Daytona>>);
 
 impl DaytonaProvider {
     /// Makes a provider, or refuses bad settings. Credentials are looked for on first use.
@@ -49,12 +50,12 @@ impl DaytonaProvider {
         config.region.take_if(|region| region.trim().is_empty());
         config.check()?;
         let code_in = CodeIn::new().history(config.history).lfs(config.lfs).include(&config.include);
-        Ok(Self(Fleet::new(Daytona::new(config), code_in)))
+        Ok(Self(Fleet::provider(Daytona::new(config), code_in)))
     }
 }
 
 /// A sandbox. Clones share the workspace.
 #[derive(Clone, Debug)]
-pub struct DaytonaWorkspace(Sandbox<Daytona>);
+pub struct DaytonaWorkspace(Managed<Fleet<Daytona>>);
 
-sandfan_cloud::implement_traits!(DaytonaProvider, DaytonaWorkspace, Daytona);
+sandfan_kit::implement_traits!(DaytonaProvider, DaytonaWorkspace);

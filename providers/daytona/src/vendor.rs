@@ -6,12 +6,13 @@ use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt};
 use sandfan_cloud::settings::{OnExpiry, check_whole_cpus};
-use sandfan_cloud::{Launched, Once, Vendor};
+use sandfan_cloud::{Launched, Vendor};
 use sandfan_core::{
     Capabilities, Capability, ErrorKind, Result, Snapshots, Spec, WorkspaceId, WorkspaceInfo, WorkspaceStatus,
     async_trait,
 };
 use sandfan_http::{Pacer, Service};
+use sandfan_process::Once;
 use tokio::sync::OnceCell;
 use tokio::time::Instant;
 

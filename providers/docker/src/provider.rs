@@ -1,39 +1,46 @@
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use bollard::query_parameters::{ListImagesOptions, RemoveImageOptions};
 use sandfan_core::{
-    AnyWorkspace, Capabilities, Capability, Error, ErrorKind, Network, Progress, Provider, Result, Snapshots, Spec,
-    Workspace, WorkspaceId, WorkspaceInfo, WorkspaceStatus, async_trait,
+    Capabilities, Capability, Error, ErrorKind, Network, Progress, Result, Snapshots, Spec, WorkspaceId, WorkspaceInfo,
+    WorkspaceStatus, async_trait,
 };
 use sandfan_git::{Code, CodeIn};
-use sandfan_process::{GpuSlots, IdLocks, Once, Shell};
+use sandfan_kit::{Acquired, Backend, ManagedProvider, release_after};
+use sandfan_process::{GpuSlots, Once, Shell};
 use tokio::sync::OnceCell;
 
-use crate::container::{self, Blueprint};
+use crate::container::{self, Blueprint, Found};
 use crate::daemon::Daemon;
 use crate::devcontainer::DevContainer;
 use crate::errors::Purpose;
 use crate::platform::Platform;
 use crate::transport::Exec;
-use crate::{DockerConfig, DockerWorkspace, KIND, images};
+use crate::workspace::Container;
+use crate::{DockerConfig, KIND, images};
 
 /// Snapshots are the tags of this image.
 pub(crate) const SNAPSHOTS: &str = "sandfan-snapshot";
 
 /// Makes containers on one daemon. Clones share the provider.
 #[derive(Clone, Debug)]
-pub struct DockerProvider(Arc<Shared>);
+pub struct DockerProvider(pub(crate) ManagedProvider<Containers>);
 
-#[derive(Debug)]
-struct Shared {
+sandfan_kit::forward! {
+    impl Snapshots for DockerProvider, to |provider| provider.0.backend();
+    async fn origin(&self, spec: &Spec) -> Result<Option<String>>;
+    async fn list(&self) -> Result<Vec<String>>;
+    async fn remove(&self, name: &str) -> Result<()>;
+}
+
+pub(crate) struct Containers {
     project: PathBuf,
     config: DockerConfig,
     code_in: CodeIn,
     daemon: OnceCell<Daemon>,
-    devcontainer: OnceCell<Option<DevContainer>>,
+    devcontainer: OnceCell<DevContainer>,
     blueprint: Once<Blueprint>,
-    turns: IdLocks,
+
     gpus: GpuSlots,
 }
 
@@ -43,138 +50,85 @@ impl DockerProvider {
     pub fn new(project: impl Into<PathBuf>, config: DockerConfig) -> Result<Self> {
         config.check()?;
         let code_in = CodeIn::new().history(config.history).lfs(config.lfs).include(&config.include);
-        let (daemon, devcontainer, blueprint, turns) = Default::default();
+
         let daemon_names = ["DOCKER_HOST", "DOCKER_CONTEXT"].map(std::env::var_os);
         let gpus = GpuSlots::new(&config.gpus, format!("{:?}", (KIND, &config.host, daemon_names)));
-        Ok(Self(Arc::new(Shared {
+        Ok(Self(ManagedProvider::new(Containers {
             project: project.into(),
             config,
             code_in,
-            daemon,
-            devcontainer,
-            blueprint,
-            turns,
+            daemon: OnceCell::new(),
+            devcontainer: OnceCell::new(),
+            blueprint: Once::default(),
             gpus,
         })))
     }
+}
 
-    pub(crate) async fn daemon(&self) -> Result<&Daemon> {
-        self.0.daemon.get_or_try_init(|| Daemon::connect(self.0.config.host.as_deref())).await
+impl Containers {
+    async fn daemon(&self) -> Result<&Daemon> {
+        self.daemon.get_or_try_init(|| Daemon::connect(self.config.host.as_deref())).await
     }
 
     async fn devcontainer(&self) -> Result<Option<&DevContainer>> {
-        let read = async || {
-            self.0.config.devcontainer.then(|| DevContainer::read(&self.0.project, &self.0.config)).transpose()
-        };
-        self.0.devcontainer.get_or_try_init(read).await.map(Option::as_ref)
+        if !self.config.devcontainer {
+            return Ok(None);
+        }
+        self.devcontainer.get_or_try_init(async || DevContainer::read(&self.project, &self.config)).await.map(Some)
     }
 
     async fn platform(&self) -> Result<Option<Platform>> {
         let of_file = self.devcontainer().await?.and_then(|file| file.platform.clone());
-        match self.0.config.chosen_platform()?.or(of_file) {
+        match self.config.chosen_platform()?.or(of_file) {
             None => Platform::by_default(),
             chosen => Ok(chosen),
         }
     }
 
-    /// Pulls or builds the image.
+    /// Pulls or builds the provider's image, once for all its containers.
+    async fn own_blueprint(&self, spec: &Spec) -> Result<Blueprint> {
+        let make = async {
+            let client = &self.daemon().await?.client;
+            let platform = self.platform().await?;
+            let made = match self.devcontainer().await? {
+                Some(devcontainer) => devcontainer.blueprint(client, platform, spec).await?,
+                None => {
+                    let image = self.config.image.as_deref().unwrap_or(DockerConfig::DEFAULT_IMAGE);
+                    images::ensure(client, image, platform.as_ref(), spec).await?;
+                    Blueprint { image: image.into(), platform, ..Default::default() }
+                }
+            };
+            Ok(Blueprint { user: self.config.user.clone().or(made.user), ..made })
+        };
+        spec.get_cancel().unless(self.blueprint.get(make)).await
+    }
+
+    /// What the spec's container starts from: its snapshot, or else the provider's image.
     async fn blueprint(&self, spec: &Spec) -> Result<Blueprint> {
-        let (client, config) = (&self.daemon().await?.client, &self.0.config);
-        let image = config.image.as_deref().unwrap_or(DockerConfig::DEFAULT_IMAGE);
-        let platform = self.platform().await?;
-        let made = match self.devcontainer().await? {
-            Some(devcontainer) => devcontainer.blueprint(client, platform, spec).await,
-            None => images::ensure(client, image, platform.as_ref(), spec).await.map(|()| Blueprint {
-                image: image.into(),
-                platform,
-                ..Default::default()
-            }),
-        };
-        made.map(|blueprint| Blueprint { user: config.user.clone().or(blueprint.user), ..blueprint })
-    }
-
-    pub(crate) async fn make(&self, spec: &Spec) -> Result<DockerWorkspace> {
-        self.validate(spec)?;
-        let provider = self.clone();
-        self.0.turns.see_through(spec, |spec| async move { provider.make_in_turn(&spec).await }).await
-    }
-
-    async fn make_in_turn(&self, spec: &Spec) -> Result<DockerWorkspace> {
-        let (id, client) = (spec.get_id(), &self.daemon().await?.client);
-        match container::find(client, Some(id)).await?.first() {
-            Some(found) if found.info.status != WorkspaceStatus::Incomplete => return self.open(id).await,
-            Some(_) => container::remove(client, id).await?,
-            None => {}
-        }
-        let code = self.0.code_in.pack(spec).await?;
-        spec.report(Progress::Step("getting the image".into()));
-        let blueprint = match spec.get_snapshot() {
-            Some(name) => self.snapshot_blueprint(name, spec).await?,
-            None => spec.get_cancel().unless(self.0.blueprint.get(self.blueprint(spec))).await?,
-        };
-        let exists = async |id, _| Ok(!container::find(client, Some(&id)).await?.is_empty());
-        let loan = self.0.gpus.borrow(spec, b"", exists).await?;
-        match self.fill(spec, &Blueprint { gpus: loan.devices.clone(), ..blueprint }, &code).await {
-            Ok(workspace) => Ok(workspace),
-            Err(error) => container::remove(client, id).await.and(Err(error)),
-        }
-    }
-
-    async fn snapshot_blueprint(&self, name: &str, spec: &Spec) -> Result<Blueprint> {
-        if !Snapshots::list(self).await?.iter().any(|known| known == name) {
-            return Err(Error::new(ErrorKind::NotFound, format!("there is no snapshot {name:?}")));
-        }
-        let set_up = match self.0.config.devcontainer {
-            true => spec.get_cancel().unless(self.0.blueprint.get(self.blueprint(spec))).await?.set_up,
-            false => None,
-        };
+        let Some(name) = spec.get_snapshot() else { return self.own_blueprint(spec).await };
+        let set_up = if self.config.devcontainer { self.own_blueprint(spec).await?.set_up } else { None };
         Ok(Blueprint { image: name.into(), platform: self.platform().await?, set_up, ..Default::default() })
     }
 
-    async fn fill(&self, spec: &Spec, blueprint: &Blueprint, code: &Code) -> Result<DockerWorkspace> {
-        let daemon = self.daemon().await?;
-        spec.report(Progress::Step("starting the container".into()));
-        // Cancelling this could let a container appear after we had looked for it.
-        let (exec, shell) = container::start(&daemon.client, &self.0.config, blueprint, spec).await?;
-        let workspace = DockerWorkspace::new(self, exec, shell, spec.get_id());
-        let furnish = async {
-            code.install(&workspace.launcher).await.map_err(|error| match error.kind() {
-                ErrorKind::Unsupported => {
-                    Error::new(error.kind(), format!("the image {}: {}", blueprint.image, error.message()))
-                }
-                _ => error,
-            })?;
-            workspace.launcher.check_gpu_type(spec).await?;
-            match &blueprint.set_up {
-                Some(set_up) => set_up.run(workspace, spec).await,
-                None => Ok(workspace),
-            }
-        };
-        let workspace = spec.get_cancel().unless(furnish).await?;
-        container::mark_ready(&daemon.client, &workspace.exec.container, spec.get_id()).await.map(|()| workspace)
+    async fn has_snapshot(&self, name: &str) -> Result<bool> {
+        Ok(Snapshots::list(self).await?.iter().any(|known| known == name))
     }
 
-    async fn open(&self, id: &WorkspaceId) -> Result<DockerWorkspace> {
+    /// Starts a container that was stopped.
+    async fn open(&self, found: Found) -> Result<Container> {
         let daemon = self.daemon().await?;
-        let found = container::find(&daemon.client, Some(id))
-            .await?
-            .into_iter()
-            .find(|found| found.info.status != WorkspaceStatus::Incomplete);
-        let found = found.ok_or_else(|| Error::new(ErrorKind::NotFound, format!("there is no workspace {id}")))?;
         let exec = Exec { client: daemon.client.clone(), container: found.container };
-        let workspace = DockerWorkspace::new(self, exec.clone(), Shell::new(exec), id);
         if found.info.status == WorkspaceStatus::Stopped {
-            workspace.exec.revive().await?;
+            exec.revive().await?;
         }
-        Ok(workspace)
+        Ok(Container::new(exec.clone(), Shell::new(exec), &found.info.id, daemon.is_local))
     }
 }
 
 #[async_trait]
-impl Provider for DockerProvider {
-    fn kind(&self) -> &'static str {
-        KIND
-    }
+impl Backend for Containers {
+    const KIND: &'static str = KIND;
+    type Host = Container;
 
     fn capabilities(&self) -> Capabilities {
         use Capability::{Gpu, Isolation, Limits, NetworkPolicy, Persistent, Ports, Pty, Snapshot};
@@ -182,8 +136,7 @@ impl Provider for DockerProvider {
     }
 
     fn validate(&self, spec: &Spec) -> Result<()> {
-        spec.validate(&self.capabilities())?;
-        self.0.gpus.validate(spec)?;
+        self.gpus.validate(spec)?;
         match spec.get_resources() {
             resources if resources.network == Network::None && !resources.ports.is_empty() => {
                 Err(Error::new(ErrorKind::Unsupported, "a container with no network cannot expose ports"))
@@ -195,8 +148,8 @@ impl Provider for DockerProvider {
         }
     }
 
-    fn include_patterns(&self) -> &[String] {
-        self.0.code_in.include_patterns()
+    fn code_in(&self) -> &CodeIn {
+        &self.code_in
     }
 
     async fn account(&self) -> Result<Option<String>> {
@@ -204,7 +157,7 @@ impl Provider for DockerProvider {
     }
 
     fn is_local(&self) -> bool {
-        Daemon::would_be_local(self.0.config.host.as_deref())
+        Daemon::would_be_local(self.config.host.as_deref())
     }
 
     async fn check(&self) -> Result<()> {
@@ -213,21 +166,70 @@ impl Provider for DockerProvider {
         self.platform().await.map(drop)
     }
 
-    async fn create(&self, spec: &Spec) -> Result<AnyWorkspace> {
-        DockerWorkspace::create(self, spec).await.map(AnyWorkspace::new)
+    async fn acquire(&self, spec: &Spec, _: &Code) -> Result<Acquired<Container>> {
+        let id = spec.get_id();
+        let daemon = self.daemon().await?;
+        let client = &daemon.client;
+        match container::find(client, Some(id)).await?.into_iter().next() {
+            Some(found) if found.info.status == WorkspaceStatus::Incomplete => container::remove(client, id).await?,
+            Some(found) => return self.open(found).await.map(Acquired::Ready),
+            None => {}
+        }
+        spec.report(Progress::Step("getting the image".into()));
+        if let Some(name) = spec.get_snapshot()
+            && !self.has_snapshot(name).await?
+        {
+            return Err(Error::new(ErrorKind::NotFound, format!("there is no snapshot {name:?}")));
+        }
+        let mut blueprint = self.blueprint(spec).await?;
+        let exists = async |id, _| Ok(!container::find(client, Some(&id)).await?.is_empty());
+        let loan = self.gpus.borrow(spec, b"", exists).await?;
+        blueprint.gpus = loan.devices.clone();
+        spec.report(Progress::Step("starting the container".into()));
+        // Cancelling this could let a container appear after we had looked for it.
+        match container::start(client, &self.config, &blueprint, spec).await {
+            Ok((exec, shell)) => Ok(Acquired::New(Container::new(exec, shell, id, daemon.is_local))),
+            Err(error) => release_after(self, id, &error).await.and(Err(error)),
+        }
+    }
+
+    async fn install(&self, container: &mut Container, spec: &Spec, code: &Code) -> Result<()> {
+        let Blueprint { image, set_up, .. } = self.blueprint(spec).await?;
+        let install = async {
+            code.install(&container.launcher).await.map_err(|error| match error.kind() {
+                ErrorKind::Unsupported => Error::new(error.kind(), format!("the image {image}: {}", error.message())),
+                _ => error,
+            })?;
+            container.launcher.check_gpu_type(spec).await?;
+            if let Some(set_up) = set_up {
+                *container = set_up.run(container.clone(), spec).await?;
+            }
+            Ok(())
+        };
+        // Removing the container ends whatever a cancelled install leaves running.
+        spec.get_cancel().unless(install).await
+    }
+
+    async fn mark_ready(&self, container: &Container) -> Result<()> {
+        container::mark_ready(&container.exec.client, &container.exec.container, container.launcher.id()).await
     }
 
     async fn list(&self) -> Result<Vec<WorkspaceInfo>> {
         Ok(container::find(&self.daemon().await?.client, None).await?.into_iter().map(|found| found.info).collect())
     }
 
-    async fn attach(&self, id: &WorkspaceId) -> Result<AnyWorkspace> {
-        self.open(id).await.map(AnyWorkspace::new)
+    async fn find(&self, id: &WorkspaceId) -> Result<Option<Container>> {
+        let found = container::find(&self.daemon().await?.client, Some(id)).await?;
+        match found.into_iter().find(|found| found.info.status != WorkspaceStatus::Incomplete) {
+            Some(found) => self.open(found).await.map(Some),
+            None => Ok(None),
+        }
     }
 
-    async fn remove(&self, id: &WorkspaceId) -> Result<()> {
-        let _turn = self.0.turns.lock(id).await;
-        container::remove(&self.daemon().await?.client, id).await.inspect(|()| self.0.gpus.give_back())
+    async fn release(&self, id: &WorkspaceId) -> Result<()> {
+        container::remove(&self.daemon().await?.client, id).await?;
+        self.gpus.give_back();
+        Ok(())
     }
 
     fn snapshots(&self) -> Option<&dyn Snapshots> {
@@ -236,18 +238,17 @@ impl Provider for DockerProvider {
 }
 
 #[async_trait]
-impl Snapshots for DockerProvider {
+impl Snapshots for Containers {
     /// A dev container's hooks run in every workspace, and may not bear running on their own result.
     async fn origin(&self, spec: &Spec) -> Result<Option<String>> {
-        if self.0.config.devcontainer {
+        if self.config.devcontainer {
             return Ok(None);
         }
-        let Blueprint { image, platform, user, .. } =
-            spec.get_cancel().unless(self.0.blueprint.get(self.blueprint(spec))).await?;
+        let Blueprint { image, platform, user, .. } = self.own_blueprint(spec).await?;
         let image = self.daemon().await?.client.inspect_image(&image).await.to("inspect the image")?;
         // Some daemons give an image one id for all its platforms.
         let platform = Platform::parameter(platform.as_ref());
-        Ok(Some(format!("{:?}{platform}", (image.id, user, self.0.config.allow_sudo))))
+        Ok(Some(format!("{:?}{platform}", (image.id, user, self.config.allow_sudo))))
     }
 
     async fn list(&self) -> Result<Vec<String>> {
@@ -264,7 +265,7 @@ impl Snapshots for DockerProvider {
     }
 
     async fn remove(&self, name: &str) -> Result<()> {
-        if !Snapshots::list(self).await?.iter().any(|known| known == name) {
+        if !self.has_snapshot(name).await? {
             return Ok(());
         }
         let client = &self.daemon().await?.client;

@@ -1,16 +1,17 @@
-use std::fmt;
+use std::ffi::OsStr;
 use std::time::Duration;
 
 use bollard::models::ContainerConfig;
 use bollard::query_parameters::{CommitContainerOptions, RestartContainerOptions};
 use sandfan_core::{
-    Command, Diff, DiffOptions, Endpoint, Error, ErrorKind, Files, Job, JobId, Jobs, Output, Ports, Process, Provider,
-    Pty, Result, Snapshot, SnapshotTag, Spec, Workspace, WorkspaceId, async_trait,
+    Command, Endpoint, Error, ErrorKind, Hint, Job, JobEvents, JobId, Jobs, Offsets, Ports, Result, Snapshot,
+    SnapshotTag, Workspace, WorkspaceId, async_trait,
 };
+use sandfan_kit::{Host, Managed};
 use sandfan_process::{Launcher, Shell};
 
 use crate::errors::Purpose;
-use crate::provider::SNAPSHOTS;
+use crate::provider::{Containers, SNAPSHOTS};
 use crate::transport::Exec;
 use crate::{DockerProvider, KIND, container, states};
 
@@ -18,54 +19,62 @@ use crate::{DockerProvider, KIND, container, states};
 const COMMIT_TIME: Duration = Duration::from_secs(3600);
 
 /// A container. Clones share the workspace.
-#[derive(Clone)]
-pub struct DockerWorkspace {
-    provider: DockerProvider,
-    pub(crate) exec: Exec,
-    pub(crate) launcher: Launcher,
+#[derive(Clone, Debug)]
+pub struct DockerWorkspace(Managed<Containers>);
+
+sandfan_kit::implement_traits!(DockerProvider, DockerWorkspace);
+
+sandfan_kit::forward! {
+    impl Jobs for DockerWorkspace, to |workspace| workspace.jobs();
+    fn attach(&self, id: &JobId) -> Job;
+    fn known_path(&self) -> Option<&OsStr>;
+    async fn run(&self, id: &JobId, command: &Command, from: Offsets, reports_seen: u64) -> Result<(Job, JobEvents)>;
+    async fn start(&self, id: &JobId, command: &Command) -> Result<Job>;
+    async fn kill_all(&self) -> Result<()>;
 }
 
-impl DockerWorkspace {
-    pub(crate) fn new(provider: &DockerProvider, exec: Exec, shell: Shell, id: &WorkspaceId) -> Self {
+sandfan_kit::forward! {
+    impl Ports for DockerWorkspace, to |workspace| &workspace.0;
+    async fn endpoint(&self, port: u16) -> Result<Endpoint>;
+}
+
+sandfan_kit::forward! {
+    impl Snapshot for DockerWorkspace, to |workspace| &workspace.0;
+    async fn take(&self) -> Result<String>;
+    async fn take_tagged(&self, tag: &SnapshotTag) -> Result<String>;
+}
+
+#[derive(Clone)]
+pub(crate) struct Container {
+    pub(crate) exec: Exec,
+    pub(crate) launcher: Launcher,
+    is_on_this_machine: bool,
+}
+
+impl Container {
+    pub(crate) fn new(exec: Exec, shell: Shell, id: &WorkspaceId, is_on_this_machine: bool) -> Self {
         let launcher = Launcher::new(KIND, shell, id.clone(), container::layout());
-        Self { provider: provider.clone(), exec, launcher }
+        Self { exec, launcher, is_on_this_machine }
     }
 
     /// The same container, with none of the shells that are kept open between commands.
     pub(crate) fn with_new_shells(self) -> Self {
-        Self::new(&self.provider, self.exec.clone(), Shell::new(self.exec.clone()), self.id())
+        let shell = Shell::new(self.exec.clone());
+        Self::new(self.exec, shell, self.launcher.id(), self.is_on_this_machine)
+    }
+
+    /// The port on the daemon's loopback that leads to `port`.
+    async fn published_port(&self, port: u16) -> Result<Option<u16>> {
+        let details = states::inspect(&self.exec.client, &self.exec.container).await.to("inspect the container")?;
+        let ports = details.network_settings.and_then(|settings| settings.ports);
+        let bindings = ports.and_then(|mut ports| ports.remove(&format!("{port}/tcp"))).flatten();
+        Ok(bindings.and_then(|mut bindings| bindings.pop()?.host_port?.parse().ok()))
     }
 }
 
 #[async_trait]
-impl Workspace for DockerWorkspace {
-    type Provider = DockerProvider;
-
-    async fn create(provider: &DockerProvider, spec: &Spec) -> Result<Self> {
-        provider.make(spec).await.map_err(|error| error.during(KIND, "create"))
-    }
-
-    async fn exec(&self, command: &Command) -> Result<Output> {
-        self.launcher.exec(command).await
-    }
-
-    async fn stream(&self, command: &Command) -> Result<Process> {
-        self.launcher.stream(command).await
-    }
-
-    async fn fetch_diff_with(&self, options: &DiffOptions) -> Result<Diff> {
-        sandfan_git::fetch_diff(&self.launcher, options).await
-    }
-
-    async fn destroy(&self) -> Result<()> {
-        self.provider.remove(self.id()).await.map_err(self.launcher.blame("destroy"))
-    }
-
-    fn id(&self) -> &WorkspaceId {
-        self.launcher.id()
-    }
-
-    fn files(&self) -> &dyn Files {
+impl Host for Container {
+    fn launcher(&self) -> &Launcher {
         &self.launcher
     }
 
@@ -73,23 +82,46 @@ impl Workspace for DockerWorkspace {
         self
     }
 
-    fn pty(&self) -> Option<&dyn Pty> {
-        Some(&self.launcher)
+    async fn endpoint(&self, port: u16) -> Result<Endpoint> {
+        let Some(published) = self.published_port(port).await? else {
+            let error = Error::new(ErrorKind::NotFound, format!("port {port} is not published"));
+            return Err(error.with_hint(Hint::DeclarePort));
+        };
+        if !self.is_on_this_machine {
+            let message = format!("the daemon is on another machine: forward port {published} of its loopback");
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        Ok(Endpoint::new(format!("http://127.0.0.1:{published}"), false))
     }
 
-    fn ports(&self) -> Option<&dyn Ports> {
-        Some(self)
-    }
-
-    fn snapshot(&self) -> Option<&dyn Snapshot> {
-        Some(self)
+    async fn take_snapshot(&self, tag: &SnapshotTag) -> Result<String> {
+        let client = self.exec.client.clone().with_timeout(COMMIT_TIME);
+        let options = CommitContainerOptions {
+            container: Some(self.exec.container.clone()),
+            repo: Some(SNAPSHOTS.into()),
+            tag: Some(tag.to_string()),
+            ..Default::default()
+        };
+        let commit =
+            async move { client.commit_container(options, ContainerConfig::default()).await.to("take a snapshot") };
+        sandfan_git::without_included_files(&self.launcher, commit).await?;
+        Ok(format!("{SNAPSHOTS}:{tag}"))
     }
 }
 
 #[async_trait]
-impl Jobs for DockerWorkspace {
+#[deny(clippy::missing_trait_methods)]
+impl Jobs for Container {
     async fn start(&self, id: &JobId, command: &Command) -> Result<Job> {
         self.launcher.start(id, command).await
+    }
+
+    async fn run(&self, id: &JobId, command: &Command, from: Offsets, reports_seen: u64) -> Result<(Job, JobEvents)> {
+        Jobs::run(&self.launcher, id, command, from, reports_seen).await
+    }
+
+    fn known_path(&self) -> Option<&OsStr> {
+        self.launcher.known_path()
     }
 
     fn attach(&self, id: &JobId) -> Job {
@@ -102,54 +134,9 @@ impl Jobs for DockerWorkspace {
             Err(error) if error.kind() == ErrorKind::Other => {
                 let at_once = RestartContainerOptions { t: Some(0), ..Default::default() };
                 let restarted = self.exec.client.restart_container(&self.exec.container, Some(at_once)).await;
-                restarted.to("restart the container").map_err(self.launcher.blame("kill"))
+                restarted.to("restart the container").map_err(|error| error.during(KIND, "kill"))
             }
             result => result,
         }
-    }
-}
-
-#[async_trait]
-impl Ports for DockerWorkspace {
-    async fn endpoint(&self, port: u16) -> Result<Endpoint> {
-        let find = async {
-            let Exec { client, container, .. } = &self.exec;
-            let details = states::inspect(client, container).await.to("inspect the container")?;
-            let published = || {
-                details.network_settings?.ports?.remove(&format!("{port}/tcp"))??.pop()?.host_port?.parse::<u16>().ok()
-            };
-            let fix = "name it when the workspace is created (`ports` in a task, `--port` by hand)";
-            let published = published()
-                .ok_or_else(|| Error::new(ErrorKind::NotFound, format!("port {port} is not published: {fix}")))?;
-            if !self.provider.daemon().await?.is_local {
-                let message = format!("the daemon is on another machine: forward port {published} of its loopback");
-                return Err(Error::new(ErrorKind::Unsupported, message));
-            }
-            Ok(Endpoint::new(format!("http://127.0.0.1:{published}"), false))
-        };
-        find.await.map_err(self.launcher.blame("endpoint"))
-    }
-}
-
-#[async_trait]
-impl Snapshot for DockerWorkspace {
-    async fn take_tagged(&self, tag: &SnapshotTag) -> Result<String> {
-        let client = self.exec.client.clone().with_timeout(COMMIT_TIME);
-        let options = CommitContainerOptions {
-            container: Some(self.exec.container.clone()),
-            repo: Some(SNAPSHOTS.into()),
-            tag: Some(tag.to_string()),
-            ..Default::default()
-        };
-        let commit =
-            async move { client.commit_container(options, ContainerConfig::default()).await.to("take a snapshot") };
-        sandfan_git::without_included_files(&self.launcher, commit).await.map_err(self.launcher.blame("snapshot"))?;
-        Ok(format!("{SNAPSHOTS}:{tag}"))
-    }
-}
-
-impl fmt::Debug for DockerWorkspace {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("DockerWorkspace").field(self.id()).finish()
     }
 }

@@ -27,9 +27,10 @@ mod team;
 mod transport;
 mod vendor;
 
-use sandfan_cloud::{Fleet, Sandbox};
+use sandfan_cloud::Fleet;
 use sandfan_core::Result;
 use sandfan_git::CodeIn;
+use sandfan_kit::{Managed, ManagedProvider};
 
 pub use config::E2bConfig;
 pub use sandfan_cloud::settings::OnExpiry;
@@ -42,19 +43,19 @@ pub const KIND: &str = "e2b";
 
 /// Makes sandboxes in one E2B account. Clones share the provider.
 #[derive(Clone, Debug)]
-pub struct E2bProvider(Fleet<E2b>);
+pub struct E2bProvider(ManagedProvider<Fleet<E2b>>);
 
 impl E2bProvider {
     /// Makes a provider, or refuses bad settings. Credentials are looked for on first use.
     pub fn new(config: E2bConfig) -> Result<Self> {
         config.check()?;
         let code_in = CodeIn::new().history(config.history).lfs(config.lfs).include(&config.include);
-        Ok(Self(Fleet::new(E2b::new(config), code_in)))
+        Ok(Self(Fleet::provider(E2b::new(config), code_in)))
     }
 }
 
 /// A sandbox. Clones share the workspace.
 #[derive(Clone, Debug)]
-pub struct E2bWorkspace(Sandbox<E2b>);
+pub struct E2bWorkspace(Managed<Fleet<E2b>>);
 
-sandfan_cloud::implement_traits!(E2bProvider, E2bWorkspace, E2b);
+sandfan_kit::implement_traits!(E2bProvider, E2bWorkspace);

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use sandfan_cloud::settings::{account_limit, time_until};
 use sandfan_cloud::{Machine, lost};
-use sandfan_core::{Endpoint, Error, ErrorKind, Pause, Result, Spec, async_trait, format_duration};
+use sandfan_core::{Endpoint, Error, ErrorKind, Hint, Pause, Result, Spec, async_trait, format_duration};
 use sandfan_http::{Failure, Service};
 use sandfan_process::Layout;
 use tokio::sync::OnceCell;
@@ -133,8 +133,8 @@ impl Machine for E2bMachine {
     async fn endpoint(&self, port: u16) -> Result<Endpoint> {
         let Described { id, domain, metadata, .. } = &self.0.described;
         if metadata.get(PUBLIC_TAG).is_none() {
-            let fix = "name a port when the workspace is created (`ports` in a task, `--port` by hand)";
-            return Err(Error::new(ErrorKind::NotFound, format!("this sandbox's ports are private: {fix}")));
+            let error = Error::new(ErrorKind::NotFound, "this sandbox's ports are private");
+            return Err(error.with_hint(Hint::DeclarePort));
         }
         Ok(Endpoint::new(self.0.api.account.port_url(id, domain.as_deref(), port), false))
     }

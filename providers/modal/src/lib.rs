@@ -32,9 +32,10 @@ mod vendor;
 mod warnings;
 mod wire;
 
-use sandfan_cloud::{Fleet, Sandbox};
+use sandfan_cloud::Fleet;
 use sandfan_core::Result;
 use sandfan_git::CodeIn;
+use sandfan_kit::{Managed, ManagedProvider};
 
 pub use config::ModalConfig;
 pub use sandfan_git::History;
@@ -46,14 +47,14 @@ pub const KIND: &str = "modal";
 
 /// Makes sandboxes in one Modal app. Clones share the provider.
 #[derive(Clone, Debug)]
-pub struct ModalProvider(Fleet<Modal>);
+pub struct ModalProvider(ManagedProvider<Fleet<Modal>>);
 
 impl ModalProvider {
     /// Makes a provider, or refuses bad settings. Credentials are looked for on first use.
     pub fn new(config: ModalConfig) -> Result<Self> {
         config.check()?;
         let code_in = CodeIn::new().history(config.history).lfs(config.lfs).include(&config.include);
-        Ok(Self(Fleet::new(Modal::new(config), code_in)))
+        Ok(Self(Fleet::provider(Modal::new(config), code_in)))
     }
 }
 
@@ -61,6 +62,6 @@ impl ModalProvider {
 ///
 /// While a handle lives, a sandbox that is [to be collected](sandfan_core::Spec::collect_within) does not park, and so bills.
 #[derive(Clone, Debug)]
-pub struct ModalWorkspace(Sandbox<Modal>);
+pub struct ModalWorkspace(Managed<Fleet<Modal>>);
 
-sandfan_cloud::implement_traits!(ModalProvider, ModalWorkspace, Modal);
+sandfan_kit::implement_traits!(ModalProvider, ModalWorkspace);

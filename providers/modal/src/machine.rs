@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use sandfan_cloud::settings::time_until;
 use sandfan_cloud::{Machine, Tags, lost};
 use sandfan_core::text::one_line;
-use sandfan_core::{Endpoint, Error, ErrorKind, Progress, Result, Spec, async_trait, format_duration};
+use sandfan_core::{Endpoint, Error, ErrorKind, Hint, Progress, Result, Spec, async_trait, format_duration};
 use sandfan_process::Layout;
 use tokio::sync::OnceCell;
 use tokio::time::Instant;
@@ -201,10 +201,8 @@ impl Machine for ModalMachine {
             return Err(Error::new(ErrorKind::Timeout, "the sandbox's tunnels are not ready yet"));
         }
         let Some(tunnel) = reply.tunnels.iter().find(|tunnel| tunnel.container_port == u32::from(port)) else {
-            let fix = "name it when the workspace is created (`ports` in a task, `--port` by hand)";
-            return Err(self
-                .diagnose(Error::new(ErrorKind::NotFound, format!("port {port} has no tunnel: {fix}")))
-                .await);
+            let error = Error::new(ErrorKind::NotFound, format!("port {port} has no tunnel"));
+            return Err(self.diagnose(error.with_hint(Hint::DeclarePort)).await);
         };
         let scheme = if control.address.is_secure() { "https" } else { "http" };
         Endpoint::checked(format!("{scheme}://{}:{}", tunnel.host, tunnel.port).trim_end_matches(":443").into())

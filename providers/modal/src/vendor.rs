@@ -5,12 +5,13 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use futures::future::try_join_all;
-use sandfan_cloud::{Launched, Once, Tags, Vendor, all_pages, lost};
+use sandfan_cloud::{Launched, Tags, Vendor, all_pages, lost};
 use sandfan_core::{
     Capabilities, Capability, Error, ErrorKind, Network, Progress, Result, Snapshots, Source, Spec, WorkspaceId,
     WorkspaceInfo, WorkspaceStatus, async_trait,
 };
 use sandfan_http::Pacer;
+use sandfan_process::Once;
 use tokio::sync::OnceCell;
 use tonic::Code;
 
@@ -296,10 +297,10 @@ impl Vendor for Modal {
                     shelf => self.take_up(spec, shelves.make(id).await?, shelf).await,
                 },
             };
-            let is_full = |error: &Error| error.kind() == ErrorKind::Quota && error.is_retryable();
+
             let woken = spec.get_cancel().unless(async { machine.clone()?.wake().await }).await;
             match woken {
-                Err(error) if asks < MAX_ASKS && (error.kind().is_gone() || is_full(&error)) => {
+                Err(error) if asks < MAX_ASKS && (error.kind().is_gone() || error.is_account_full()) => {
                     asks += if error.kind().is_gone() { MAX_ASKS / 3 } else { 1 };
                     tokio::time::sleep(Duration::from_secs(1)).await;
                 }

@@ -26,9 +26,10 @@ mod socket;
 mod transport;
 mod vendor;
 
-use sandfan_cloud::{Fleet, Sandbox};
+use sandfan_cloud::Fleet;
 use sandfan_core::Result;
 use sandfan_git::CodeIn;
+use sandfan_kit::{Managed, ManagedProvider};
 
 pub use config::SpritesConfig;
 pub use sandfan_git::History;
@@ -40,19 +41,19 @@ pub const KIND: &str = "sprites";
 
 /// Makes workspaces in one Fly.io organisation. Clones share the provider.
 #[derive(Clone, Debug)]
-pub struct SpritesProvider(Fleet<Sprites>);
+pub struct SpritesProvider(ManagedProvider<Fleet<Sprites>>);
 
 impl SpritesProvider {
     /// Makes a provider, or refuses bad settings. Credentials are looked for on first use.
     pub fn new(config: SpritesConfig) -> Result<Self> {
         config.check()?;
         let code_in = CodeIn::new().history(config.history).lfs(config.lfs).include(&config.include);
-        Ok(Self(Fleet::new(Sprites::new(config), code_in)))
+        Ok(Self(Fleet::provider(Sprites::new(config), code_in)))
     }
 }
 
 /// A sprite, or a folder on a kept one. Clones share the workspace and its tunnels.
 #[derive(Clone, Debug)]
-pub struct SpritesWorkspace(Sandbox<Sprites>);
+pub struct SpritesWorkspace(Managed<Fleet<Sprites>>);
 
-sandfan_cloud::implement_traits!(SpritesProvider, SpritesWorkspace, Sprites);
+sandfan_kit::implement_traits!(SpritesProvider, SpritesWorkspace);

@@ -121,13 +121,13 @@ impl Vendor for Sprites {
             };
             let machine = self.machine(api, id, sprite, None);
             machine.wake().await?;
-            let (claimed, mut is_new) = tokio::sync::oneshot::channel();
-            let claim = |_| {
-                claimed.send(()).ok();
-                std::future::ready(Ok(()))
-            };
-            self.folders(api, &name).await.create(spec, claim).await?;
-            return Ok(Launched::of(machine, is_new.try_recv().is_ok()));
+            // The folder is marked at once, so that a later claim never clears it. The fleet has a mark of its own.
+            let folders = self.folders(api, &name).await;
+            let is_new = folders.claim(spec).await?;
+            if is_new && let Err(error) = folders.mark_ready(id).await {
+                return folders.remove(id).await.and(Err(error));
+            }
+            return Ok(Launched::of(machine, is_new));
         }
         let Labels { agent, name: title, .. } = spec.get_labels();
         let labels = [(AGENT, agent), (NAME, title)].map(|(prefix, text)| Some(format!("{prefix}{}", text.as_ref()?)));

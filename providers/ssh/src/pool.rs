@@ -1,10 +1,12 @@
 //! Shares connections between channels, and replaces those that die.
 
+use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use backon::Retryable;
+use futures::FutureExt;
 use parking_lot::Mutex;
 use russh::Channel;
 use russh::client::{Handle, Msg};
@@ -23,11 +25,15 @@ const HANDSHAKES: usize = 4;
 const IDLE: usize = 4;
 const TRIES: u32 = 5;
 
-#[derive(Default)]
+/// Proving russh's types to be `Send` takes the compiler seconds. Behind `dyn` it does so once, and not for
+/// each method of everything that holds a pool.
+type AnyConnection = Box<dyn Deref<Target = Connection> + Send + Sync>;
+
 /// A place in the pool for one connection.
+#[derive(Default)]
 struct Slot {
     /// Channels are promised before the connection is made, so that many callers wait for one login.
-    connection: OnceCell<Result<Connection>>,
+    connection: OnceCell<Result<AnyConnection>>,
     used: AtomicUsize,
     retired: AtomicBool,
 }
@@ -35,7 +41,7 @@ struct Slot {
 impl Slot {
     fn is_dead(&self) -> bool {
         let has_failed =
-            |connection: &Result<Connection>| connection.as_ref().map_or(true, |open| open.session.is_closed());
+            |connection: &Result<AnyConnection>| connection.as_ref().map_or(true, |open| open.session.is_closed());
         self.retired.load(Ordering::Relaxed) || self.connection.get().is_some_and(has_failed)
     }
 }
@@ -107,7 +113,8 @@ impl Pool {
             let hops = self.hops.get_or_try_init(|| route::resolve(&self.config)).await?;
             let _turn = self.handshakes.acquire().await;
             tracing::debug!(host = self.config.host, "connecting");
-            Connection::open(hops).await
+            let connection = Connection::open(hops).boxed().await?;
+            Ok(Box::new(Box::new(connection)) as AnyConnection)
         };
         slot.connection.get_or_init(connect).await.as_ref().map(|connection| &connection.session).map_err(Clone::clone)
     }

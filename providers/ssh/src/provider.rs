@@ -1,30 +1,19 @@
-use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use sandfan_core::{
-    AnyWorkspace, Capabilities, Capability, Provider, Result, Spec, Workspace, WorkspaceId, WorkspaceInfo, async_trait,
-};
-use sandfan_git::CodeIn;
-use sandfan_process::{Folders, GpuSlots, Launcher, Shell};
+use sandfan_core::{Capabilities, Capability, Result, Spec, WorkspaceId, WorkspaceInfo, async_trait};
+use sandfan_git::{Code, CodeIn};
+use sandfan_kit::{Acquired, Backend, ManagedProvider};
+use sandfan_process::{Folders, GpuSlots, Launcher, Shell, Tunnels};
 
 use crate::pool::Pool;
 use crate::transport::Ssh;
-use crate::{KIND, SshConfig, SshWorkspace, route};
+use crate::workspace::Folder;
+use crate::{KIND, SshConfig, route};
 
 /// Makes workspaces on one host. Clones share the provider and its connections.
-#[derive(Clone)]
-pub struct SshProvider(Arc<Shared>);
-
-struct Shared {
-    host: String,
-    pool: Arc<Pool>,
-    /// A digest of the settings that decide where its workspaces are.
-    account: String,
-    folders: Folders,
-    code_in: CodeIn,
-    gpus: GpuSlots,
-}
+#[derive(Clone, Debug)]
+pub struct SshProvider(pub(crate) ManagedProvider<SshBackend>);
 
 impl SshProvider {
     /// Makes a provider, or refuses a malformed host or user name.
@@ -35,78 +24,87 @@ impl SshProvider {
         let pool = Arc::new(Pool::new(config.clone()));
         let folders = Folders::new(KIND, Shell::new(Ssh(pool.clone())), root.strip_prefix("~").unwrap_or(root));
         let place = format!("{:?}", (KIND, &config.host, &config.user, config.port, root));
-        let (gpus, account) = (GpuSlots::new(&config.gpus, &place), sandfan_core::digest(&place, 4));
-        Ok(Self(Arc::new(Shared { host: config.host, pool, account, folders, code_in, gpus })))
-    }
-
-    pub(crate) fn pool(&self) -> &Arc<Pool> {
-        &self.0.pool
-    }
-
-    pub(crate) async fn make(&self, spec: &Spec) -> Result<Launcher> {
-        self.validate(spec)?;
-        let code = self.0.code_in.pack(spec).await?;
-        spec.get_cancel().unless(self.check()).await?;
-        let Shared { folders, gpus, .. } = &*self.0;
-        let exists = async |id, _| Ok(folders.list().await?.iter().any(|info| info.id == id));
-        let _loan = gpus.borrow(spec, b"", exists).await?;
-        let (shared, asked) = (self.0.clone(), spec.clone());
-        let fill = |launcher| async move {
-            code.install(&launcher).await?;
-            shared.gpus.confine(launcher)?.check_gpu_type(&asked).await
-        };
-        gpus.confine(folders.create(spec, fill).await?)
+        let gpus = GpuSlots::new(&config.gpus, &place);
+        let account = sandfan_core::digest(&place, 4);
+        Ok(Self(ManagedProvider::new(SshBackend { pool, account, folders, code_in, gpus })))
     }
 }
 
-#[async_trait]
-impl Provider for SshProvider {
-    fn kind(&self) -> &'static str {
-        KIND
+pub(crate) struct SshBackend {
+    pool: Arc<Pool>,
+    /// A digest of the settings that decide where its workspaces are.
+    account: String,
+    folders: Folders,
+    code_in: CodeIn,
+    gpus: GpuSlots,
+}
+
+impl SshBackend {
+    fn folder(&self, launcher: Launcher) -> Result<Folder> {
+        Ok(Folder { launcher: self.gpus.confine(launcher)?, pool: self.pool.clone(), tunnels: Tunnels::default() })
     }
+}
+
+/// Scripts are retried for minutes, so most methods first check the connection, which fails at once.
+#[async_trait]
+impl Backend for SshBackend {
+    const KIND: &'static str = KIND;
+    type Host = Folder;
 
     fn capabilities(&self) -> Capabilities {
-        let gpu = (!self.0.gpus.is_empty()).then_some(Capability::Gpu);
+        let gpu = (!self.gpus.is_empty()).then_some(Capability::Gpu);
         [Capability::Pty, Capability::Ports, Capability::Persistent].into_iter().chain(gpu).collect()
     }
 
+    fn code_in(&self) -> &CodeIn {
+        &self.code_in
+    }
+
     fn validate(&self, spec: &Spec) -> Result<()> {
-        spec.validate(&self.capabilities()).and_then(|()| self.0.gpus.validate(spec))
+        self.gpus.validate(spec)
     }
 
-    fn include_patterns(&self) -> &[String] {
-        self.0.code_in.include_patterns()
+    async fn acquire(&self, spec: &Spec, _: &Code) -> Result<Acquired<Folder>> {
+        spec.get_cancel().unless(self.check()).await?;
+        let exists = async |id, _| Ok(self.folders.list().await?.iter().any(|info| info.id == id));
+        let _loan = self.gpus.borrow(spec, b"", exists).await?;
+        let folder = self.folder(self.folders.launcher(spec.get_id()).await?)?;
+        Ok(Acquired::of(folder, self.folders.claim(spec).await?))
     }
 
-    async fn account(&self) -> Result<Option<String>> {
-        Ok(Some(self.0.account.clone()))
+    async fn install(&self, folder: &mut Folder, spec: &Spec, code: &Code) -> Result<()> {
+        let install = async {
+            code.install(&folder.launcher).await?;
+            folder.launcher.check_gpu_type(spec).await
+        };
+        folder.launcher.fill_unless(spec.get_cancel(), install).await
     }
 
-    async fn check(&self) -> Result<()> {
-        self.0.pool.check().await
+    async fn mark_ready(&self, folder: &Folder) -> Result<()> {
+        self.folders.mark_ready(folder.launcher.id()).await
     }
 
-    async fn create(&self, spec: &Spec) -> Result<AnyWorkspace> {
-        SshWorkspace::create(self, spec).await.map(AnyWorkspace::new)
+    async fn find(&self, id: &WorkspaceId) -> Result<Option<Folder>> {
+        self.check().await?;
+        self.folders.find(id).await?.map(|launcher| self.folder(launcher)).transpose()
     }
 
     async fn list(&self) -> Result<Vec<WorkspaceInfo>> {
         self.check().await?;
-        self.0.folders.list().await
+        self.folders.list().await
     }
 
-    async fn attach(&self, id: &WorkspaceId) -> Result<AnyWorkspace> {
-        self.check().await?;
-        Ok(AnyWorkspace::new(SshWorkspace::new(self, self.0.gpus.confine(self.0.folders.attach(id).await?)?)))
+    async fn release(&self, id: &WorkspaceId) -> Result<()> {
+        self.folders.remove(id).await?;
+        self.gpus.give_back();
+        Ok(())
     }
 
-    async fn remove(&self, id: &WorkspaceId) -> Result<()> {
-        self.0.folders.remove(id).await.inspect(|()| self.0.gpus.give_back())
+    async fn check(&self) -> Result<()> {
+        self.pool.check().await
     }
-}
 
-impl fmt::Debug for SshProvider {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("SshProvider").field(&self.0.host).finish()
+    async fn account(&self) -> Result<Option<String>> {
+        Ok(Some(self.account.clone()))
     }
 }

@@ -1,80 +1,40 @@
 use std::sync::Arc;
 
-use sandfan_core::{
-    Command, Diff, DiffOptions, Endpoint, Files, Jobs, Output, Ports, Process, Provider, Pty, Result, Spec, Workspace,
-    WorkspaceId, async_trait,
-};
+use sandfan_core::{Endpoint, Ports, Result, async_trait};
+use sandfan_kit::{Host, Managed};
 use sandfan_process::{Launcher, Tunnels};
 
+use crate::SshProvider;
 use crate::channel::into_stream;
-use crate::pool::Purpose;
-use crate::{KIND, SshProvider};
+use crate::pool::{Pool, Purpose};
+use crate::provider::SshBackend;
 
 /// A folder on the host. Clones share the workspace and its tunnels.
 #[derive(Clone, Debug)]
-pub struct SshWorkspace {
-    provider: SshProvider,
-    launcher: Launcher,
-    tunnels: Arc<Tunnels>,
+pub struct SshWorkspace(Managed<SshBackend>);
+
+sandfan_kit::implement_traits!(SshProvider, SshWorkspace);
+
+sandfan_kit::forward! {
+    impl Ports for SshWorkspace, to |workspace| &workspace.0;
+    async fn endpoint(&self, port: u16) -> Result<Endpoint>;
 }
 
-impl SshWorkspace {
-    pub(crate) fn new(provider: &SshProvider, launcher: Launcher) -> Self {
-        Self { provider: provider.clone(), launcher, tunnels: Arc::default() }
-    }
+pub(crate) struct Folder {
+    pub(crate) launcher: Launcher,
+    pub(crate) pool: Arc<Pool>,
+    pub(crate) tunnels: Tunnels,
 }
 
 #[async_trait]
-impl Workspace for SshWorkspace {
-    type Provider = SshProvider;
-
-    async fn create(provider: &SshProvider, spec: &Spec) -> Result<Self> {
-        let launcher = provider.make(spec).await.map_err(|error| error.during(KIND, "create"))?;
-        Ok(Self::new(provider, launcher))
-    }
-
-    async fn exec(&self, command: &Command) -> Result<Output> {
-        self.launcher.exec(command).await
-    }
-
-    async fn stream(&self, command: &Command) -> Result<Process> {
-        self.launcher.stream(command).await
-    }
-
-    async fn fetch_diff_with(&self, options: &DiffOptions) -> Result<Diff> {
-        sandfan_git::fetch_diff(&self.launcher, options).await
-    }
-
-    async fn destroy(&self) -> Result<()> {
-        self.provider.remove(self.id()).await.map_err(self.launcher.blame("destroy"))
-    }
-
-    fn id(&self) -> &WorkspaceId {
-        self.launcher.id()
-    }
-
-    fn files(&self) -> &dyn Files {
+impl Host for Folder {
+    fn launcher(&self) -> &Launcher {
         &self.launcher
     }
 
-    fn jobs(&self) -> &dyn Jobs {
-        &self.launcher
-    }
-
-    fn pty(&self) -> Option<&dyn Pty> {
-        Some(&self.launcher)
-    }
-
-    fn ports(&self) -> Option<&dyn Ports> {
-        Some(self)
-    }
-}
-
-/// All workspaces share the host's ports.
-#[async_trait]
-impl Ports for SshWorkspace {
+    /// All workspaces share the host's ports.
     async fn endpoint(&self, port: u16) -> Result<Endpoint> {
-        let pool = self.provider.pool().clone();
+        let pool = self.pool.clone();
         let forward = move |mut client| {
             let pool = pool.clone();
             async move {
@@ -83,6 +43,6 @@ impl Ports for SshWorkspace {
                 Ok(())
             }
         };
-        self.tunnels.open(port, forward).await.map_err(self.launcher.blame("endpoint"))
+        self.tunnels.open(port, forward).await
     }
 }

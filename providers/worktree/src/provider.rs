@@ -6,11 +6,12 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use sandfan_core::{
-    AnyWorkspace, Capabilities, Capability, Context, Error, ErrorKind, Provider, Result, Spec, Workspace, WorkspaceId,
-    WorkspaceInfo, WorkspaceStatus, async_trait, digest, user_state_dir,
+    Capabilities, Capability, Context, Error, ErrorKind, Result, Spec, WorkspaceId, WorkspaceInfo, WorkspaceStatus,
+    async_trait, digest, user_state_dir,
 };
 use sandfan_git::{Code, CodeIn, Repo};
-use sandfan_process::{GpuSlots, IdLocks, Launcher, Layout, Local, Shell, blocking};
+use sandfan_kit::{Acquired, Backend, ManagedProvider, release_after};
+use sandfan_process::{GpuSlots, Launcher, Layout, Local, Shell, blocking};
 use tokio::sync::OnceCell;
 
 use crate::checkout;
@@ -18,7 +19,8 @@ use crate::environment::redirected;
 use crate::record::{Record, ready_flag};
 use crate::spares::{self, Spares};
 use crate::trees::NameClaim;
-use crate::{KIND, WorktreeConfig, WorktreeWorkspace, trees};
+use crate::workspace::Worktree;
+use crate::{KIND, WorktreeConfig, trees};
 
 /// The file in a worktree's state folder that stands in for the user's global git config.
 const GLOBAL_CONFIG: &str = "global-config";
@@ -28,15 +30,14 @@ const GLOBAL_CONFIG: &str = "global-config";
 /// Its spare trees are deleted when the last clone and the last handle to a workspace are dropped. That
 /// blocks for about 50 ms at most, and leaves the rest to an `rm` in the background.
 #[derive(Clone, Debug)]
-pub struct WorktreeProvider(Arc<Shared>);
+pub struct WorktreeProvider(pub(crate) ManagedProvider<Worktrees>);
 
-#[derive(Debug)]
-struct Shared {
+pub(crate) struct Worktrees {
     project: PathBuf,
     dir: PathBuf,
     code_in: CodeIn,
     records: OnceCell<Records>,
-    turns: IdLocks,
+
     gpus: GpuSlots,
     reuses: bool,
     spares: OnceLock<Option<Arc<Spares>>>,
@@ -59,22 +60,21 @@ impl WorktreeProvider {
     /// `project`, or in the user's state folder if there is none. A workspace may start from any source.
     pub fn new(project: impl Into<PathBuf>, config: WorktreeConfig) -> Result<Self> {
         config.check()?;
-        let code_in = CodeIn::new().lfs(config.lfs).include(config.include);
-        let (records, turns) = Default::default();
-        Ok(Self(Arc::new(Shared {
+        Ok(Self(ManagedProvider::new(Worktrees {
             project: project.into(),
             dir: sandfan_core::expand_home(&config.dir),
-            code_in,
-            records,
-            turns,
+            code_in: CodeIn::new().lfs(config.lfs).include(config.include),
+            records: OnceCell::new(),
             gpus: GpuSlots::new(&config.gpus, "this machine"),
             reuses: config.reuse,
             spares: OnceLock::new(),
         })))
     }
+}
 
+impl Worktrees {
     async fn records(&self) -> Result<&PathBuf> {
-        let find = async || match Repo::discover(&self.0.project).await {
+        let find = async || match Repo::discover(&self.project).await {
             Ok(repo) => {
                 let repository = Some((repo.common_dir().to_owned(), inode(repo.common_dir())));
                 Ok(Records { folder: repo.state_dir().join("worktrees"), repository })
@@ -84,7 +84,7 @@ impl WorktreeProvider {
             }
             Err(error) => Err(error),
         };
-        match self.0.records.get_or_try_init(find).await? {
+        match self.records.get_or_try_init(find).await? {
             // Its worktrees would seem to be gone, and their work with them.
             Records { repository: Some((git_dir, known)), .. } if inode(git_dir) != *known => Err(Error::other(
                 format!("the repository is no longer at {}: move it back to reach its worktrees", git_dir.display()),
@@ -101,47 +101,10 @@ impl WorktreeProvider {
         Ok(self.records().await?.join(id.as_str()))
     }
 
-    pub(crate) async fn make(&self, spec: &Spec) -> Result<Launcher> {
-        self.validate(spec)?;
-        let provider = self.clone();
-        self.0.turns.see_through(spec, |spec| async move { provider.make_in_turn(&spec).await }).await
-    }
-
-    async fn make_in_turn(&self, spec: &Spec) -> Result<Launcher> {
-        let id = spec.get_id();
-        let state = self.state(id).await?;
-        match Record::read(&state)? {
-            Some(record) if ready_flag(&state).exists() => return self.launcher(id, &record, &state),
-            Some(_) => self.clear(id).await?,
-            None => {}
-        }
-        let code = self.0.code_in.pack_for_worktree(spec, &self.0.dir).await?;
-        // The loans of every repository are in one place, so each says where its workspace's record is.
-        let exists = async |_, state| Ok(Path::new(&OsString::from_vec(state)).exists());
-        let _loan = self.0.gpus.borrow(spec, state.as_os_str().as_encoded_bytes(), exists).await?;
-        let record = self.reserve(spec, &code, &state)?;
-        record.write(&state).inspect_err(|_| drop(trees::remove(record.work.path())))?;
-        let fill = async {
-            let global_config = state.join(GLOBAL_CONFIG);
-            fs::write(&global_config, code.global_config())
-                .context(|| format!("cannot write to {}", state.display()))?;
-            let launcher = self.launcher(id, &record, &state)?;
-            code.add_worktree(launcher.layout()).await?;
-            self.check_out(spec, &code, &launcher).await?;
-            launcher.check_gpu_type(spec).await?;
-            fs::write(ready_flag(&state), "").context(|| format!("cannot write to {}", state.display()))?;
-            Ok(launcher)
-        };
-        match fill.await {
-            Ok(launcher) => Ok(launcher),
-            Err(error) => self.clear(id).await.and(Err(error)),
-        }
-    }
-
     async fn check_out(&self, spec: &Spec, code: &Code, launcher: &Launcher) -> Result<()> {
         let folder = self.spares_folder().await?;
-        let spares = self.0.spares.get_or_init(|| Spares::new(folder).ok().map(Arc::new));
-        let Some((spares, key)) = spares.as_ref().zip(code.reuse_key()).filter(|_| self.0.reuses) else {
+        let spares = self.spares.get_or_init(|| Spares::new(folder).ok().map(Arc::new));
+        let (true, Some(spares), Some(key)) = (self.reuses, spares, code.reuse_key()) else {
             return launcher.fill_unless(spec.get_cancel(), code.install(launcher)).await;
         };
         let is_spare = checkout::borrow(spares, key, launcher).await?;
@@ -157,28 +120,27 @@ impl WorktreeProvider {
     /// Makes the empty folder `AGENT-NAME`, with the id added if another workspace has that name.
     fn reserve(&self, spec: &Spec, code: &Code, state: &Path) -> Result<Record> {
         let (id, labels) = (spec.get_id(), spec.get_labels());
-        let repository = code.shared_repo().map(Repo::common_dir);
+
         let parent = match code.shared_repo() {
             Some(repo) if self.would_find_packages_above(repo) => {
                 let checkout = digest(repo.root().as_os_str().as_encoded_bytes(), 4);
                 user_state_dir()?.join("trees").join(checkout)
             }
-            Some(repo) => repo.root().join(&self.0.dir),
-            None if self.0.dir.is_absolute() => self.0.dir.clone(),
+            Some(repo) => repo.root().join(&self.dir),
+            None if self.dir.is_absolute() => self.dir.clone(),
             None => user_state_dir()?.join("trees"),
         };
         let named: Vec<_> = [labels.agent.as_deref(), labels.name.as_deref()].into_iter().flatten().collect();
-        let short = repository.filter(|_| labels.name.is_some()).and_then(|repository| {
-            let claim = NameClaim::new(repository, named.join("-").as_ref(), id);
-            let work = parent.join(named.join("-"));
-            // A create of this id was cut short.
-            if claim.release() {
-                trees::remove_if_empty(&work);
+        let name = named.join("-");
+        if let (Some(repo), Some(_)) = (code.shared_repo(), &labels.name) {
+            let claim = NameClaim::new(repo.common_dir(), name.as_ref(), id);
+            if let Some(work) = make_claimed(&claim, &parent.join(&name)) {
+                return Ok(Record::new(state, labels.clone(), &work, Some(repo)));
             }
-            claim.take().then(|| trees::make(&work).inspect_err(|_| _ = claim.release()).ok())?
-        });
-        let long = || trees::make(&parent.join([&named[..], &[id.as_str()]].concat().join("-")));
-        let work = short.map_or_else(long, Ok).context(|| format!("cannot make a folder in {}", parent.display()))?;
+        }
+        let name_with_id = if name.is_empty() { id.to_string() } else { format!("{name}-{id}") };
+        let work = trees::make(&parent.join(name_with_id));
+        let work = work.context(|| format!("cannot make a folder in {}", parent.display()))?;
         Ok(Record::new(state, labels.clone(), &work, code.shared_repo()))
     }
 
@@ -186,16 +148,11 @@ impl WorktreeProvider {
     /// the user's code, and an install would change the user's packages.
     fn would_find_packages_above(&self, repo: &Repo) -> bool {
         let has_packages = ["node_modules", ".venv"].iter().any(|name| repo.root().join(name).is_dir());
-        has_packages && self.0.dir == WorktreeConfig::default().dir
+        has_packages && self.dir == WorktreeConfig::default().dir
     }
 
-    fn launcher(&self, id: &WorkspaceId, record: &Record, state: &Path) -> Result<Launcher> {
-        self.0.gpus.confine(launcher(id, record, state)?)
-    }
-
-    pub(crate) async fn discard(&self, id: &WorkspaceId) -> Result<()> {
-        let _turn = self.0.turns.lock(id).await;
-        self.clear(id).await.inspect(|()| self.0.gpus.give_back())
+    fn worktree(&self, id: &WorkspaceId, record: &Record, state: &Path) -> Result<Worktree> {
+        self.gpus.confine(launcher(id, record, state)?).map(Worktree)
     }
 
     /// The record goes last, so that a removal that is cut short can be listed and repeated.
@@ -208,9 +165,11 @@ impl WorktreeProvider {
         if let Some(repository) = &record.repository {
             Repo::forget_worktree(repository.path(), &work).await?;
         }
-        let (spares, owner) = (self.0.spares.get().cloned().flatten(), id.clone());
+        let (spares, owner) = (self.spares.get().cloned().flatten(), id.clone());
         let remove = blocking(move || {
-            spares.inspect(|spares| spares.accept(&owner, &work));
+            if let Some(spares) = spares {
+                spares.accept(&owner, &work);
+            }
             trees::remove(&work).and_then(|()| trees::remove_all(&state))
         });
         remove.await.context(|| format!("cannot remove {}", record.work.path().display()))?;
@@ -223,13 +182,33 @@ impl WorktreeProvider {
     /// A process that is killed just before it writes the record, or just after it removes it, leaves a name taken.
     fn clear_remains(&self, id: &WorkspaceId, state: &Path) -> Result<()> {
         for name in state.ancestors().nth(3).into_iter().flat_map(|repository| NameClaim::release_all(repository, id)) {
-            trees::remove_if_empty(&self.0.project.join(&self.0.dir).join(name));
+            trees::remove_if_empty(&self.project.join(&self.dir).join(name));
         }
-        match Record::exists(state) {
-            true => Ok(()),
-            false => trees::remove_all(state).context(|| format!("cannot remove {}", state.display())),
+        if Record::exists(state) {
+            return Ok(());
         }
+        trees::remove_all(state).context(|| format!("cannot remove {}", state.display()))
     }
+}
+
+/// Makes the folder `work`, unless another workspace has claimed its name.
+fn make_claimed(claim: &NameClaim, work: &Path) -> Option<PathBuf> {
+    // A create of this id was cut short.
+    if claim.release() {
+        trees::remove_if_empty(work);
+    }
+    if !claim.take() {
+        return None;
+    }
+    let made = trees::make(work).ok();
+    if made.is_none() {
+        claim.release();
+    }
+    made
+}
+
+fn write_file(path: &Path, content: &[u8]) -> Result<()> {
+    fs::write(path, content).context(|| format!("cannot write {}", path.display()))
 }
 
 fn launcher(id: &WorkspaceId, record: &Record, state: &Path) -> Result<Launcher> {
@@ -248,34 +227,71 @@ fn launcher(id: &WorkspaceId, record: &Record, state: &Path) -> Result<Launcher>
 }
 
 #[async_trait]
-impl Provider for WorktreeProvider {
-    fn kind(&self) -> &'static str {
-        KIND
-    }
+impl Backend for Worktrees {
+    const KIND: &'static str = KIND;
+    type Host = Worktree;
 
     fn capabilities(&self) -> Capabilities {
-        let gpu = (!self.0.gpus.is_empty()).then_some(Capability::Gpu);
+        let gpu = (!self.gpus.is_empty()).then_some(Capability::Gpu);
         [Capability::Pty, Capability::Ports, Capability::Persistent].into_iter().chain(gpu).collect()
     }
 
+    fn code_in(&self) -> &CodeIn {
+        &self.code_in
+    }
+
     fn validate(&self, spec: &Spec) -> Result<()> {
-        spec.validate(&self.capabilities()).and_then(|()| self.0.gpus.validate(spec))
+        self.gpus.validate(spec)
     }
 
     fn is_local(&self) -> bool {
         true
     }
 
-    fn include_patterns(&self) -> &[String] {
-        self.0.code_in.include_patterns()
-    }
-
     async fn check(&self) -> Result<()> {
         self.records().await.map(drop)
     }
 
-    async fn create(&self, spec: &Spec) -> Result<AnyWorkspace> {
-        WorktreeWorkspace::create(self, spec).await.map(AnyWorkspace::new)
+    async fn pack(&self, spec: &Spec) -> Result<Code> {
+        // It says so if the repository has moved, where git would only miss a revision.
+        self.check().await?;
+        self.code_in.pack_for_worktree(spec, &self.dir).await
+    }
+
+    async fn acquire(&self, spec: &Spec, code: &Code) -> Result<Acquired<Worktree>> {
+        let id = spec.get_id();
+        let state = self.state(id).await?;
+        match Record::read(&state)? {
+            Some(record) if ready_flag(&state).exists() => {
+                return self.worktree(id, &record, &state).map(Acquired::Ready);
+            }
+            Some(_) => self.clear(id).await?,
+            None => {}
+        }
+        // The loans of every repository are in one place, so each says where its workspace's record is.
+        let exists = async |_, state| Ok(Path::new(&OsString::from_vec(state)).exists());
+        let _loan = self.gpus.borrow(spec, state.as_os_str().as_encoded_bytes(), exists).await?;
+        let record = self.reserve(spec, code, &state)?;
+        if let Err(error) = record.write(&state) {
+            trees::remove(record.work.path()).ok();
+            return Err(error);
+        }
+        let written = write_file(&state.join(GLOBAL_CONFIG), &code.global_config());
+        match written.and_then(|()| self.worktree(id, &record, &state)) {
+            Ok(worktree) => Ok(Acquired::New(worktree)),
+            Err(error) => release_after(self, id, &error).await.and(Err(error)),
+        }
+    }
+
+    async fn install(&self, worktree: &mut Worktree, spec: &Spec, code: &Code) -> Result<()> {
+        let launcher = &worktree.0;
+        code.add_worktree(launcher.layout()).await?;
+        self.check_out(spec, code, launcher).await?;
+        launcher.check_gpu_type(spec).await
+    }
+
+    async fn mark_ready(&self, worktree: &Worktree) -> Result<()> {
+        write_file(&ready_flag(worktree.0.layout().state()), b"")
     }
 
     async fn list(&self) -> Result<Vec<WorkspaceInfo>> {
@@ -302,15 +318,17 @@ impl Provider for WorktreeProvider {
         Ok(listing)
     }
 
-    async fn attach(&self, id: &WorkspaceId) -> Result<AnyWorkspace> {
+    async fn find(&self, id: &WorkspaceId) -> Result<Option<Worktree>> {
         let state = self.state(id).await?;
-        match Record::read(&state)?.filter(|_| ready_flag(&state).exists()) {
-            Some(record) => Ok(AnyWorkspace::new(WorktreeWorkspace::new(self, self.launcher(id, &record, &state)?))),
-            None => Err(Error::new(ErrorKind::NotFound, format!("there is no workspace {id}"))),
+        match Record::read(&state)? {
+            Some(record) if ready_flag(&state).exists() => self.worktree(id, &record, &state).map(Some),
+            _ => Ok(None),
         }
     }
 
-    async fn remove(&self, id: &WorkspaceId) -> Result<()> {
-        self.discard(id).await
+    async fn release(&self, id: &WorkspaceId) -> Result<()> {
+        self.clear(id).await?;
+        self.gpus.give_back();
+        Ok(())
     }
 }

@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 
 use sandfan_core::text::one_line;
-use sandfan_core::{Command, DiffOptions, Error, Progress, Result, Spec, Workspace};
+use sandfan_core::{Command, Error, Progress, Result, Spec};
 use serde::Deserialize;
 
 use super::profile::Probe;
 use super::settings::Settings;
 use super::variables::Variables;
-use crate::DockerWorkspace;
+use crate::workspace::Container;
 
 /// In the order in which they run.
 pub(super) const STAGES: [&str; 4] =
@@ -59,29 +59,29 @@ impl SetUp {
     }
 
     /// Runs the hooks, with the user's profile. What they change in the work tree stays out of diffs.
-    pub(crate) async fn run(&self, workspace: DockerWorkspace, spec: &Spec) -> Result<DockerWorkspace> {
+    pub(crate) async fn run(&self, container: Container, spec: &Spec) -> Result<Container> {
         if !self.not_honoured.is_empty() {
             let keys = one_line(self.not_honoured.join(", "), 600);
             spec.report(Progress::Warning(format!("these parts of devcontainer.json are not honoured: {keys}")));
         }
-        let workspace = self.probe.apply(workspace, &self.fixed, spec).await?;
+        let container = self.probe.apply(container, &self.fixed, spec).await?;
         if self.steps.is_empty() {
-            return Ok(workspace);
+            return Ok(container);
         }
         for (stage, commands) in &self.steps {
             spec.report(Progress::Step(format!("running {stage}")));
-            futures::future::try_join_all(commands.iter().map(|command| run_hook(&workspace, stage, command))).await?;
+            futures::future::try_join_all(commands.iter().map(|command| run_hook(&container, stage, command))).await?;
         }
         // A hook that installs a tool often adds it to the profile.
-        let workspace = self.probe.apply(workspace, &self.fixed, spec).await?;
-        workspace.set_aside(&DiffOptions::default(), None).await?;
-        Ok(workspace)
+        let container = self.probe.apply(container, &self.fixed, spec).await?;
+        sandfan_git::set_aside(&container.launcher).await?;
+        Ok(container)
     }
 }
 
-async fn run_hook(workspace: &DockerWorkspace, stage: &str, command: &Command) -> Result<()> {
+async fn run_hook(container: &Container, stage: &str, command: &Command) -> Result<()> {
     let failed = |why: &str| Error::other(format!("{stage} of the dev container failed: {why}"));
-    let output = workspace.exec(command).await.map_err(|error| failed(error.message()))?;
+    let output = container.launcher.exec(command).await.map_err(|error| failed(error.message()))?;
     if output.status.success() {
         return Ok(());
     }

@@ -5,11 +5,11 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use sandfan_core::{Command, Error, Progress, Result, Spec, Workspace, random_token};
+use sandfan_core::{Command, Error, Progress, Result, Spec, random_token};
 use sandfan_process::quote;
 use serde::Deserialize;
 
-use crate::DockerWorkspace;
+use crate::workspace::Container;
 
 /// Shell code that goes before every command. `command` keeps a damaged file from ending the shell.
 pub(crate) const LOAD_PROFILE: &str = "[ ! -s /sandfan/state/profile ] || command . /sandfan/state/profile";
@@ -37,34 +37,29 @@ pub(super) enum Probe {
 }
 
 impl Probe {
-    /// Returns the workspace to use from now on, whose commands have the variables.
-    pub(super) async fn apply(
-        self,
-        workspace: DockerWorkspace,
-        fixed: &[String],
-        spec: &Spec,
-    ) -> Result<DockerWorkspace> {
+    /// Returns the handle to use from now on, whose commands have the variables.
+    pub(super) async fn apply(self, container: Container, fixed: &[String], spec: &Spec) -> Result<Container> {
         let options = match self {
-            Self::None => return Ok(workspace),
+            Self::None => return Ok(container),
             Self::InteractiveShell => "-ic",
             Self::LoginShell => "-lc",
             Self::LoginInteractiveShell => "-lic",
         };
         let mark = random_token(16);
-        let output = workspace.exec(&Command::shell(PROBE).args([&mark, options]).timeout(PATIENCE)).await?;
+        let output = container.launcher.exec(&Command::shell(PROBE).args([&mark, options]).timeout(PATIENCE)).await?;
         let printed = output.stdout_text();
         let [before, _greeting, after, _farewell] = printed.split(&mark).collect::<Vec<_>>()[..] else {
             let fix = "mend its start-up files, or set \"userEnvProbe\": \"none\"";
             spec.report(Progress::Warning(format!("the user's shell gave no variables ({}): {fix}", output.status)));
-            return Ok(workspace);
+            return Ok(container);
         };
         let exports = exports(before, after, fixed);
         if exports.is_empty() {
-            return Ok(workspace);
+            return Ok(container);
         }
-        let added = workspace.exec(&Command::shell(ADD_TO_PROFILE).input(exports)).await?;
+        let added = container.launcher.exec(&Command::shell(ADD_TO_PROFILE).input(exports)).await?;
         if added.status.success() {
-            Ok(workspace.with_new_shells())
+            Ok(container.with_new_shells())
         } else {
             Err(Error::other(format!("cannot keep the shell's variables: {}", added.status)))
         }

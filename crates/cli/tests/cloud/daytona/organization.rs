@@ -41,7 +41,7 @@ async fn a_sandbox_that_may_not_pause_is_made_all_the_same_and_says_when_it_ends
         assert_eq!(provider.expiry(&spec), Some(60 * MINUTE));
 
         let later = rig.provider("");
-        later.create(&spec).await.unwrap();
+        later.create(&spec.clone().id(spec.get_id().clone())).await.unwrap();
         assert_eq!((later.expiry(&spec), rig.cloud.traffic().created), (Some(60 * MINUTE), 1));
     }
     let rig = rig!(Daytona, quirk("no-pausing"));
