@@ -183,7 +183,7 @@ async fn preview_url(cx: Cx) -> Outcome {
 /// The only addresses that this connects to are the user's URL, or that of another workspace of ours.
 async fn network_policy(cx: Cx) -> Outcome {
     let closed = create_with(&cx, Capability::NetworkPolicy, cx.standard_spec().await?.network(Network::None)).await?;
-    let no_target = || Stop::Skipped("workspaces cannot reach one another: name a URL that they can (--reach)".into());
+    let no_target = || Stop::Skipped("workspaces cannot reach one another: name a URL that they can".into());
     let (target, _server) = match cx.reachable() {
         Some(url) => (url.to_owned(), None),
         None => {

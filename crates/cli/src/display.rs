@@ -15,6 +15,7 @@ use sandfan::text::{counted, one_line};
 use self::board::Board;
 pub(crate) use self::steps::Steps;
 pub(crate) use self::summary::{Document, changes, cost, dollars, print_state, summarise, tail, time, transcript};
+use crate::hints::{self, hinted};
 use crate::output::{Tone, note, warn};
 
 const TICK: Duration = Duration::from_millis(200);
@@ -39,7 +40,9 @@ fn clock(millis: i64) -> String {
 /// Reads a run's state, and warns if its runner has died.
 pub(crate) fn read_state(run: &StoredRun) -> sandfan::Result<RunState> {
     let is_live = run.is_live();
-    run.state().inspect(|state| _ = warn_if_dead(is_live, state))
+    let state = hints::in_state(run.state()?);
+    warn_if_dead(is_live, &state);
+    Ok(state)
 }
 
 /// Returns whether the runner has died. `is_live` must have been asked before the state was read, or else a run
@@ -60,7 +63,7 @@ pub(crate) fn warn_if_dead(is_live: bool, state: &RunState) -> bool {
 pub(crate) fn first_notices(run: &mut Run) {
     while let Some(Some(event)) = run.next().now_or_never() {
         match event {
-            Event::Notice { text, .. } => note(Tone::Warning, "note:", text),
+            Event::Notice { text, hint, .. } => note(Tone::Warning, "note:", hinted(&text, hint.as_ref())),
             Event::RunStarted { .. } | Event::RunResumed { .. } => {}
             _ => break,
         }
@@ -112,7 +115,10 @@ impl Screen {
         }
     }
 
-    fn show(&mut self, run: &str, event: Event) {
+    fn show(&mut self, run: &str, mut event: Event) {
+        if let Event::TaskEnded { outcome, .. } | Event::TaskRetried { outcome, .. } = &mut event {
+            hints::append(&mut outcome.error, &mut outcome.hint);
+        }
         if let Event::Phase { task, .. } | Event::TaskEnded { task, .. } | Event::TaskRetried { task, .. } = &event {
             self.steps.end(&format!("[{task}]"));
         }
@@ -133,8 +139,9 @@ impl Screen {
                 let reason = outcome.error.unwrap_or_default();
                 self.say(Tone::Warning, &format!("[{task}]"), format!("{reason}; trying `{provider}` next"));
             }
-            Event::Notice { task, text, .. } if self.warnings.insert(text.clone()) => {
-                self.say(Tone::Warning, &task.map_or("note:".into(), |task| format!("[{task}] note:")), text);
+            Event::Notice { task, text, hint, .. } if self.warnings.insert(text.clone()) => {
+                let label = task.map_or("note:".into(), |task| format!("[{task}] note:"));
+                self.say(Tone::Warning, &label, hinted(&text, hint.as_ref()));
             }
             Event::TaskEnded { task, outcome, .. } => {
                 let reason = outcome.error.map(|error| format!(": {error}")).unwrap_or_default();

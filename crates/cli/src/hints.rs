@@ -1,5 +1,6 @@
 //! Words the libraries' hints in this program's commands and flags.
 
+use sandfan::runner::{GcReport, RunState};
 use sandfan::{Error, Hint};
 
 fn word(hint: &Hint) -> String {
@@ -39,4 +40,35 @@ pub(crate) fn hinted(text: &str, hint: Option<&Hint>) -> String {
 /// An error with its causes and its way out.
 pub(crate) fn explain(error: &Error) -> String {
     hinted(&format!("{error:#}"), error.hint())
+}
+
+/// Moves a hint into the text that it belongs to.
+pub(crate) fn append(text: &mut Option<String>, hint: &mut Option<Hint>) {
+    if let Some(text) = text {
+        *text = hinted(text, hint.take().as_ref());
+    }
+}
+
+/// The state, with each hint moved into its error or its notice.
+pub(crate) fn in_state(mut state: RunState) -> RunState {
+    for task in &mut state.tasks {
+        append(&mut task.error, &mut task.hint);
+        for (notice, hint) in task.notices.iter_mut().zip(&mut task.notice_hints) {
+            *notice = hinted(notice, hint.take().as_ref());
+        }
+    }
+    state
+}
+
+/// The report, with each hint moved into its reason. Those about errors follow the first error.
+pub(crate) fn in_gc_report(mut report: GcReport) -> GcReport {
+    for workspace in &mut report.workspaces {
+        append(&mut workspace.reason, &mut workspace.hint);
+    }
+    if let Some(error) = report.errors.first_mut() {
+        for hint in report.hints.drain(..) {
+            *error = hinted(error, Some(&hint));
+        }
+    }
+    report
 }

@@ -119,4 +119,7 @@ fn show(check: &CheckResult) {
         _ => Tone::Plain,
     };
     note(tone, &format!("{:<11}", check.status), format!("{} ({:.1}s)", check.name, check.seconds));
+    if check.status == CheckStatus::Skipped && check.name.ends_with("network_policy") {
+        next("`--reach URL` names a URL that workspaces can reach, for that check");
+    }
 }

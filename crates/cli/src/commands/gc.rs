@@ -3,9 +3,9 @@
 use sandfan::Project;
 use sandfan::runner::{Fate, GcReport, Leftover, Spared};
 
-use crate::args;
 use crate::exit::{self, Exit, Failure};
 use crate::output::{Tone, complain, note, print, print_json, print_table};
+use crate::{args, hints};
 
 pub(super) async fn gc(project: &Project, args: args::Gc, json: bool) -> Exit {
     let mut gc = project.gc().map_err(Failure::usage)?.dry_run(args.dry_run).merged_branches(args.merged);
@@ -20,7 +20,7 @@ pub(super) async fn gc(project: &Project, args: args::Gc, json: bool) -> Exit {
     if let Some(age) = args.older_than {
         gc = gc.logs_older_than(age);
     }
-    let report = gc.run().await?;
+    let report = hints::in_gc_report(gc.run().await?);
 
     report.errors.iter().for_each(complain);
     if json {

@@ -6,7 +6,7 @@ use sandfan::{ErrorKind, Project};
 use crate::exit::{self, Exit, Failure};
 use crate::output::{Tone, next, note, print, print_json, print_table, warn};
 use crate::signals::cancel_on_interrupt;
-use crate::{args, display};
+use crate::{args, display, hints};
 
 const NO_WORK: &str = "no task of this run has both succeeded and left a branch";
 
@@ -35,10 +35,13 @@ pub(super) async fn merge(project: &Project, args: args::Merge, json: bool) -> E
         merge = merge.no_verify();
     }
     merge = merge.on_progress(|task, text| note(Tone::Plain, &format!("[{task}]"), text));
-    let report = match project.merge(&run, &merge.cancel_with(cancel_on_interrupt()?)).await {
+    let mut report = match project.merge(&run, &merge.cancel_with(cancel_on_interrupt()?)).await {
         Err(error) if error.kind() == ErrorKind::NotFound => return Err(Failure::usage(error)),
         merged => merged?,
     };
+    for task in &mut report.tasks {
+        hints::append(&mut task.reason, &mut task.hint);
+    }
 
     if json {
         print_json(&report);
@@ -90,7 +93,10 @@ pub(super) async fn pr(project: &Project, args: args::Pr, json: bool) -> Exit {
     if let Some(branch) = args.base {
         wanted = wanted.base(branch);
     }
-    let results = project.open_pull_requests(&run, &wanted.draft(args.draft).force(args.force)).await?;
+    let mut results = project.open_pull_requests(&run, &wanted.draft(args.draft).force(args.force)).await?;
+    for result in &mut results {
+        hints::append(&mut result.error, &mut result.hint);
+    }
 
     let row = |result: &PullRequest| {
         [result.id.clone(), result.status.to_string(), result.url.clone().or(result.error.clone()).unwrap_or_default()]

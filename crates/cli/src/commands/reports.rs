@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 use crate::display::{self, changes, cost, dollars, time};
 use crate::exit::{self, Exit, Failure};
+use crate::hints;
 use crate::output::{Tone, note, print, print_json};
 
 /// How many characters the tasks' own words may take in a summary.
@@ -23,7 +24,7 @@ pub(super) fn reports(project: &Project, name: Option<&str>, json: bool) -> Exit
         (run, _) => run.map(|run| (run, None)),
     };
     let (run, only) = found.map_err(Failure::usage)?;
-    let RunState { mut reports, mut tasks, .. } = run.state()?;
+    let RunState { mut reports, mut tasks, .. } = hints::in_state(run.state()?);
     if let Some(only) = only {
         reports.retain(|report| report.task == only);
         tasks.retain(|task| task.id == only);

@@ -7,7 +7,7 @@ use super::run::{attend, read_stdin};
 use crate::exit::{self, Exit, Failure};
 use crate::output::{Tone, note, print, warn};
 use crate::signals::Interrupts;
-use crate::{args, display};
+use crate::{args, display, hints};
 
 /// How many runs `resume` reads, to find others that have died.
 const MAX_RUNS_CHECKED: usize = 100;
@@ -65,8 +65,9 @@ pub(super) async fn cancel(project: &Project, name: Option<&str>, json: bool) ->
     if cancelled.had_ended {
         note(Tone::Plain, "note:", "it has ended already");
     }
-    let reasons = cancelled.cleanup.workspaces.iter().filter_map(|workspace| workspace.reason.as_ref());
-    reasons.chain(&cancelled.cleanup.errors).for_each(warn);
+    let cleanup = hints::in_gc_report(cancelled.cleanup);
+    let reasons = cleanup.workspaces.iter().filter_map(|workspace| workspace.reason.as_ref());
+    reasons.chain(&cleanup.errors).for_each(warn);
     display::summarise(&run, &cancelled.state, json);
     exit::success_if(cancelled.is_complete)
 }

@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use crate::exit::{self, Exit, Failure};
 use crate::output::{Tone, note, print, print_json};
-use crate::{args, display};
+use crate::{args, display, hints};
 
 #[derive(Serialize)]
 struct Document<'a> {
@@ -28,7 +28,7 @@ pub(super) async fn wait(project: &Project, args: args::Wait, json: bool) -> Exi
     let waited = tokio::time::timeout(args.timeout.unwrap_or(Duration::MAX), waiting).await;
     let is_in_time = waited.ok().transpose()?.is_some();
 
-    let state = watch.state();
+    let state = &hints::in_state(watch.state().clone());
     let news = watch.news();
     let cursor = watch.cursor().to_string();
     let is_dead = display::warn_if_dead(!news.is_over, state);

@@ -9,6 +9,7 @@ use sandfan::runner::{Conflict, LogStream, Phase, RunState, StoredRun, TaskState
 use sandfan::text::{counted, one_line};
 use serde::Serialize;
 
+use crate::hints;
 use crate::output::{next, print, print_json, print_table, warn};
 
 const TAIL_LINES: usize = 10;
@@ -39,7 +40,7 @@ fn has_runner(run: &StoredRun, state: &RunState) -> bool {
 }
 
 pub(crate) fn print_state(run: &StoredRun, state: &RunState) {
-    print_json(&Document::new(has_runner(run, state), state));
+    print_json(&Document::new(has_runner(run, state), &hints::in_state(state.clone())));
 }
 
 pub(crate) fn summarise(run: &StoredRun, state: &RunState, json: bool) {
@@ -63,7 +64,7 @@ pub(crate) fn summarise(run: &StoredRun, state: &RunState, json: bool) {
         print_table(["TASK", "STATUS", "PROVIDER", "TIME", "CHANGES", "BRANCH"], rows);
     }
 
-    for task in state.tasks.iter().filter(has_failed).take(MAX_TAILS) {
+    for task in hints::in_state(state.clone()).tasks.iter().filter(has_failed).take(MAX_TAILS) {
         let error = one_line(task.error.as_deref().unwrap_or_default(), 2000);
         print(format!("\n{}: {error}{}", task.id, tail(run, task)));
     }

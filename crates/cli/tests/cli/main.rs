@@ -12,6 +12,7 @@ mod first_steps;
 mod gc;
 mod git_state;
 mod gpus;
+mod hints;
 mod kills;
 mod limits;
 mod merge;

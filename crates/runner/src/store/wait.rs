@@ -38,7 +38,7 @@ impl FromStr for Cursor {
     fn from_str(text: &str) -> Result<Self> {
         let parsed = text.split_once(':').and_then(|(run, events)| Some((run.into(), events.parse().ok()?)));
         let invalid =
-            || Error::invalid(format!("{:?} is not a cursor: use one that `wait` printed", one_line(text, 70)));
+            || Error::invalid(format!("{:?} is not a cursor: use one from an earlier wait", one_line(text, 70)));
         parsed.map(|(run, events)| Self { run, events }).ok_or_else(invalid)
     }
 }
