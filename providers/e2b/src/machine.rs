@@ -18,8 +18,6 @@ use crate::{E2bConfig, KIND, OnExpiry, connect};
 pub(crate) const PUBLIC_TAG: &str = "sandfan.public";
 /// Allows for the time that calls take, and for a server's clock that is given in whole seconds.
 const SLACK: Duration = Duration::from_secs(2);
-/// The first with a default user.
-const OLDEST_ENVD: [u32; 3] = [0, 4, 0];
 
 #[derive(Clone)]
 pub(crate) struct E2bMachine(pub(crate) Arc<Shared>);
@@ -106,10 +104,6 @@ impl Machine for E2bMachine {
     }
 
     async fn boot(&self, spec: &Spec) -> Result<()> {
-        if self.envd_is_before(OLDEST_ENVD) {
-            let message = "the template is too old: build it again, which gives it envd 0.4.0 or later";
-            return Err(Error::new(ErrorKind::Unsupported, message));
-        }
         self.check_size(spec).await?;
         self.warn_of_little_memory(spec).await
     }
