@@ -82,7 +82,8 @@ impl Repo {
     /// the files that it [left behind](sandfan_core::LeftBehindReason::Encrypted) for want of one.
     pub async fn apply_filters(&self, diff: &Diff, plain: &[(PathBuf, Payload)]) -> Result<Filtered> {
         let config = Config::read(self).await?;
-        let (mut entries, mut encrypted) = (Vec::new(), Vec::new());
+        let mut entries = Vec::new();
+        let mut encrypted = Vec::new();
 
         let changes = self.changes(&diff.base, &diff.commit).await?;
         let changed = changes.iter().filter(|change| change.kind != ChangeKind::Deleted).map(|change| &change.path);

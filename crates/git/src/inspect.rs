@@ -28,7 +28,9 @@ pub struct InTheWay {
 /// Reads what `cat-file --batch` printed in the format of [`Repo::new_objects`].
 fn search_objects(mut objects: File, finder: &AhoCorasick) -> io::Result<BTreeSet<(usize, String)>> {
     objects.rewind()?;
-    let (mut objects, mut found, mut header) = (BufReader::new(objects), BTreeSet::new(), Vec::new());
+    let mut objects = BufReader::new(objects);
+    let mut found = BTreeSet::new();
+    let mut header = Vec::new();
     while objects.read_until(b'\n', &mut header)? > 0 {
         let line = String::from_utf8_lossy(&std::mem::take(&mut header)).into_owned();
         let [kind, size, path] = line.trim_end_matches('\n').splitn(3, ' ').collect::<Vec<_>>()[..] else { continue };

@@ -2,7 +2,8 @@
 /// that starts or ends alike is another folder.
 pub fn relocate(text: &str, from: &str, to: &str) -> Option<String> {
     let is_in_a_name = |char: char| char.is_alphanumeric() || "-_.~".contains(char);
-    let (mut moved, mut copied) = (String::new(), 0);
+    let mut moved = String::new();
+    let mut copied = 0;
     for (start, _) in text.match_indices(from) {
         let end = start + from.len();
         // A path may follow a flag, as in `-I/path`.

@@ -78,7 +78,8 @@ impl Repo {
 
     async fn changes_of(&self, since: &ObjectId, diff: &Diff) -> Result<Changes> {
         let listing = self.git("diff-tree -r -z --no-renames").args([since.as_str(), diff.tree.as_str()]).run().await?;
-        let (mut records, mut changes) = (records(&listing), Changes::new());
+        let mut records = records(&listing);
+        let mut changes = Changes::new();
         while let Some((entry, path)) = records.next().zip(records.next()) {
             if let [_, mode, _, blob, _] = entry.split(|&byte| byte == b' ').collect::<Vec<_>>()[..] {
                 changes.insert(path.into(), [mode, b" ", blob].concat());
@@ -116,7 +117,8 @@ impl Repo {
         changes: &Changes,
         replaces: bool,
     ) -> Result<()> {
-        let (files, patch) = (workspace.files(), self.patch(from, to).await?);
+        let files = workspace.files();
+        let patch = self.patch(from, to).await?;
         let [patch_file, list_file] =
             ["patch", "list"].map(|name| files.scratch().join(format!("{name}.{}", random_token(8))));
         let list: Vec<u8> = changes.keys().flat_map(|path| [path, &b"\0"[..]].concat()).collect();

@@ -72,7 +72,8 @@ async fn capture(
 /// Takes the answer apart into the files that its header lists.
 async fn split(mut answer: Payload) -> Result<Vec<Payload>> {
     let malformed = || corrupt("a malformed diff");
-    let (mut header, mut chunks) = (Vec::new(), answer.chunks());
+    let mut header = Vec::new();
+    let mut chunks = answer.chunks();
     let end = loop {
         let searched = header.len().saturating_sub(1);
         header.extend(chunks.try_next().await.context(|| "cannot read a temporary file")?.ok_or_else(malformed)?);

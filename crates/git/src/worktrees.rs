@@ -56,7 +56,8 @@ impl Repo {
     pub(crate) async fn register_worktree(&self, work: &Path, head: &ObjectId) -> Result<()> {
         // The lock keeps `git worktree prune` away from it.
         let add = self.git("-c core.sparseCheckout=false worktree add -q --no-checkout --detach --lock");
-        let (add, common_dir) = (add.arg(work).arg(head.as_str()), self.common_dir.clone());
+        let add = add.arg(work).arg(head.as_str());
+        let common_dir = self.common_dir.clone();
         // In a task of its own, the lock stays held until git is done, even if our caller gives up.
         let register = tokio::spawn(async move {
             let lock = lock(&common_dir).await?;

@@ -145,7 +145,8 @@ impl Drop for Turn {
         };
         let settle = async { timeout(SETTLE, output.finish()).await.ok()?.map(|output| Resident { input, output }) };
         let settling = runtime.spawn(settle);
-        let (id, later) = (settling.id(), self.home.clone());
+        let id = settling.id();
+        let later = self.home.clone();
         locked(&home.0).push(AbortOnDropHandle::new(settling));
         runtime.spawn(async move {
             tokio::time::sleep(IDLE).await;

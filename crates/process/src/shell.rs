@@ -136,7 +136,8 @@ pub(crate) fn converse(channel: Channel, lines: Vec<u8>, input: Payload, token: 
 
 /// Collects the rest of stdout, and fails unless the script succeeds.
 pub(crate) async fn drain(mut call: Call, limit: u64) -> Result<Payload> {
-    let (mut stdout, mut stderr) = (PayloadWriter::new(limit), Vec::new());
+    let mut stdout = PayloadWriter::new(limit);
+    let mut stderr = Vec::new();
     while let Some(chunk) = call.next().await? {
         match chunk {
             Chunk::Stdout(bytes) => stdout.push(&bytes).await?,

@@ -40,7 +40,9 @@ fn relative_link(from: &Path, to: &Path) -> PathBuf {
 
 impl Checkout<'_> {
     pub(super) fn entries(&self, path: &Path) -> io::Result<Vec<(PathBuf, Entry)>> {
-        let (source, mut entries, mut room) = (self.root.join(path), Vec::new(), MAX_LINKED_BYTES);
+        let source = self.root.join(path);
+        let mut entries = Vec::new();
+        let mut room = MAX_LINKED_BYTES;
         if !source.is_symlink() {
             return Ok(vec![(path.into(), Entry::File(source))]);
         }

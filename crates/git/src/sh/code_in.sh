@@ -8,7 +8,7 @@ for sf_tool in git tar; do
 done
 sf_parcel=$sf_state/run/parcel
 rm -rf "$sf_parcel" "$sf_state/modules" "$sf_state/aside" "$sf_state/aside-since" "$sf_state/included"
-rm -f "$sf_state/lacks-filters" "$sf_state/is-kept"
+rm -f "$sf_state/lacks-filters" "$sf_state/is-kept" "$sf_state/run/has-extras"
 # Included files get this file's time, so that a build which came with them is older than the code.
 echo >"$sf_state/started"
 mkdir "$sf_parcel" && cd "$sf_parcel" && head -c "$sf_size" | tar -xmf - || sf_fail other "cannot unpack the code"
