@@ -12,7 +12,6 @@ use bytes::Bytes;
 use sandfan_core::text::one_line;
 use sandfan_core::{Command, Error, Files, Result, Workspace};
 
-use crate::frames::garbled;
 use crate::shell::backoff;
 use crate::{Launcher, Script};
 
@@ -40,7 +39,7 @@ pub fn with_tools(files: &dyn Files, path: &OsStr, command: Command) -> Command 
 pub async fn install(workspace: &impl Workspace) -> Result<OsString> {
     match workspace.jobs().known_path() {
         Some(path) => Ok(path.to_owned()),
-        None => Ok(split_path(run(workspace, installer(workspace.files())).await?)?.1),
+        None => Ok(split_path(run(workspace, installer(workspace.files())).await?).1),
     }
 }
 
@@ -68,9 +67,11 @@ fn installer(files: &dyn Files) -> Script {
 }
 
 /// Splits the output of a script that ran the installer into what came before, and the `PATH`.
-fn split_path(printed: Bytes) -> Result<(Bytes, OsString)> {
-    let zero = memchr::memrchr(0, &printed).ok_or_else(garbled)?;
-    Ok((printed.slice(..zero), OsStr::from_bytes(&printed[zero + 1..]).to_owned()))
+fn split_path(printed: Bytes) -> (Bytes, OsString) {
+    match memchr::memrchr(0, &printed) {
+        Some(zero) => (printed.slice(..zero), OsStr::from_bytes(&printed[zero + 1..]).to_owned()),
+        None => (printed, OsString::new()),
+    }
 }
 
 /// Runs a script that is safe to repeat.
@@ -92,7 +93,7 @@ impl Launcher {
     /// Returns what `first` printed. `last` must print nothing.
     pub async fn set_up_with_reports(&self, first: &Script, last: &Script) -> Result<Bytes> {
         let install = self.environment(None).then("(sf_set_env").join(&installer(self)).then(") || exit");
-        let (printed, path) = split_path(self.set_up(&first.clone().join(&install).join(last)).await?)?;
+        let (printed, path) = split_path(self.set_up(&first.clone().join(&install).join(last)).await?);
         self.place.path.set(path).ok();
         Ok(printed)
     }

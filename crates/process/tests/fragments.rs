@@ -147,7 +147,7 @@ impl Fragment {
 
 fn files_under(folder: &Path) -> Vec<PathBuf> {
     let paths = folder.read_dir().unwrap().map(|entry| entry.unwrap().path());
-    let product = paths.filter(|path| !path.ends_with("tests") && !path.ends_with("runner"));
+    let product = paths.filter(|path| !path.ends_with("tests"));
     product.flat_map(|path| if path.is_dir() { files_under(&path) } else { vec![path] }).collect()
 }
 

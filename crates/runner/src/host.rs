@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::fmt;
 
-use sandfan_core::{AnyWorkspace, Cancel, ObjectId, Result, Unfinished, WorkspaceId, async_trait};
+use sandfan_core::{AnyWorkspace, Cancel, Diff, DiffOptions, ObjectId, Result, Unfinished, WorkspaceId, async_trait};
 use sandfan_plan::Phase;
 
 use crate::context::{RunContext, TaskContext};
@@ -28,7 +28,7 @@ pub struct Opened {
 }
 
 impl Opened {
-    /// A workspace that has been given nothing but its [tools](crate::tools).
+    /// A workspace that has been given nothing but [`sandfan-report`](sandfan_process::reports).
     pub fn new(workspace: AnyWorkspace, path: OsString) -> Self {
         Self {
             workspace,
@@ -45,6 +45,13 @@ impl Opened {
     pub fn for_commands(&self) -> &AnyWorkspace {
         self.remote.as_ref().unwrap_or(&self.workspace)
     }
+}
+
+/// Fetches the diff of work that has ended.
+#[async_trait]
+pub trait LastDiff: Sync {
+    /// Stops what the work's job has left running, so that the diff lacks nothing, and then fetches that.
+    async fn fetch(&self, options: &DiffOptions) -> Result<Diff>;
 }
 
 /// The host's side of one run: it keeps a record of each workspace, and turns work into branches.
@@ -84,7 +91,13 @@ pub trait Host: fmt::Debug + Send + Sync {
 
     /// Brings the work to its branch, with its artifacts and the conversation of `session`. Returns why the work is
     /// not in a finished state, if it is not.
-    async fn save(&self, task: &TaskContext, opened: &Opened, session: Option<&str>) -> Result<Option<Unfinished>>;
+    async fn save(
+        &self,
+        task: &TaskContext,
+        opened: &Opened,
+        diff: &dyn LastDiff,
+        session: Option<&str>,
+    ) -> Result<Option<Unfinished>>;
 
     /// Marks what has changed since the save as no work, so that only the user's later edits count.
     async fn set_aside(&self, task: &TaskContext, opened: &Opened) -> Result<()>;

@@ -29,11 +29,11 @@ mod transitions;
 
 pub use context::{RunContext, TaskContext};
 pub use dispatch::Abandon;
-pub use host::{Host, Opened};
+pub use host::{Host, LastDiff, Opened};
 pub use resume::{Purpose, abandon, resume};
 pub use run::{Run, RunControl};
 pub use start::{preview, start};
-pub use steps::{fetch_unread, job_id, tools};
+pub use steps::{fetch_unread, job_id};
 pub use store::attempt::{Attempt, KeptFor, Stage, Work};
 pub use store::event::{Conflict, Event, Outcome, PlannedTask, Report, Saved, TaskStatus, lossy, now};
 pub use store::inbox::tell_of_save;

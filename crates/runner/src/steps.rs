@@ -8,7 +8,6 @@ mod log;
 mod reports;
 mod save;
 mod session;
-pub mod tools;
 
 use std::sync::Arc;
 
@@ -20,6 +19,7 @@ use crate::context::{RunContext, TaskContext};
 use crate::host::Host;
 use crate::steps::agent::PlannedTurn;
 
+use crate::steps::reports::{Position, Reports};
 use crate::steps::session::Session;
 use crate::store::attempt::Stage;
 use crate::store::event::Outcome;
@@ -170,7 +170,7 @@ async fn set_up(session: &Session, phase: Phase) -> Input {
     }
     if !outcome.succeeded() && !outcome.is_unreachable() {
         // Its reports may say why it failed. There is no work to keep the workspace for if they do not come.
-        session.reports.fetch_last(&task.run.force_kill).await.ok();
+        session.reports().fetch_last(&task.run.force_kill).await.ok();
     }
     Input::Ended(outcome)
 }
@@ -237,7 +237,7 @@ pub async fn fetch_unread(
         return Ok(None);
     }
     let secrets = &plan.settings.secrets;
-    reports::fetch_rest(workspace, task, recorder, secrets).await?;
+    Reports { workspace, task: &task.id, recorder, secrets, position: &Position::start(task) }.fetch().await?;
     let filled = log::fill_in(workspace, run, task, secrets).await;
     Ok(filled.err().map(|error| format!("its log is cut short: {error:#}")))
 }

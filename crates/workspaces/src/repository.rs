@@ -17,7 +17,7 @@ use sandfan_core::{
 };
 use sandfan_git::Repo;
 use sandfan_plan::{AgentOn, Phase};
-use sandfan_runner::{Host, Opened, RunContext, StoredRun, TaskContext};
+use sandfan_runner::{Host, LastDiff, Opened, RunContext, StoredRun, TaskContext};
 
 use crate::layers::pairing::{self, Paired};
 use crate::layers::recorded::Recorded;
@@ -223,8 +223,14 @@ impl Host for Repository {
         self.workspaces.save_interim(&opened.workspace, diff, &mut self.record(task)?, task.secrets()).await
     }
 
-    async fn save(&self, task: &TaskContext, opened: &Opened, session: Option<&str>) -> Result<Option<Unfinished>> {
-        let saved = save::save(&self.workspaces, task, opened, self.record(task)?, session).await;
+    async fn save(
+        &self,
+        task: &TaskContext,
+        opened: &Opened,
+        diff: &dyn LastDiff,
+        session: Option<&str>,
+    ) -> Result<Option<Unfinished>> {
+        let saved = save::save(&self.workspaces, task, opened, diff, self.record(task)?, session).await;
         self.pin_result(task).await;
         saved
     }

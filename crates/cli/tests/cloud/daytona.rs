@@ -21,6 +21,7 @@ every_cloud!(Facts {
     create: "POST /sandboxes$",
     delete: "DELETE /sandboxes/",
     output: LOGS,
+    requests: 17,
 });
 
 /// Switches on every quirk that leaves the account usable.

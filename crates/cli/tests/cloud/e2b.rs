@@ -21,6 +21,7 @@ every_cloud!(Facts {
     create: "POST /v2/sandboxes",
     delete: "DELETE /sandboxes/",
     output: START,
+    requests: 13,
 });
 
 /// What a team with no special features cannot have.

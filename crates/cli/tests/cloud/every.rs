@@ -23,12 +23,15 @@ pub(crate) struct Facts {
     pub(crate) delete: &'static str,
     /// The request whose reply is a command's output.
     pub(crate) output: &'static str,
+    /// The most requests that a run of one short task takes, with its checks of the account.
+    pub(crate) requests: usize,
 }
 
 macro_rules! every_cloud {
     ($facts:expr) => {
         every_cloud!($facts;
             fifty_tasks_survive_one_fault_in_ten,
+            a_task_takes_few_requests,
             a_missing_or_wrong_key_is_named_before_any_task_starts,
             a_repository_cannot_choose_where_the_key_goes,
             a_full_account_makes_tasks_queue,
@@ -60,6 +63,23 @@ macro_rules! every_cloud {
 
 fn tasks(count: usize, run: &str) -> String {
     (0..count).map(|number| format!("[[task]]\nid = 't{number}'\nrun = '''{run}'''\n")).collect()
+}
+
+/// The best of a few runs counts, since a busy machine makes a client ask again whether its sandbox is ready.
+pub(crate) async fn a_task_takes_few_requests(facts: Facts) {
+    let mut counts = Vec::new();
+    while counts.len() < 5 {
+        let rig = rig!(facts.vendor, Options::lift_limits);
+        let ran = Ran::from(&mut rig.plan("", &tasks(1, "echo edit >>README"), &[])).exits(0);
+        assert_eq!(ran.tasks("files"), json!([1]));
+        let count = rig.cloud.traffic().requests as usize;
+        println!("a run of one task takes {count} requests on {:?}", facts.vendor);
+        if (1..=facts.requests).contains(&count) {
+            return;
+        }
+        counts.push(count);
+    }
+    panic!("runs of one task took {counts:?} requests, and the limit is {}", facts.requests);
 }
 
 pub(crate) async fn fifty_tasks_survive_one_fault_in_ten(facts: Facts) {

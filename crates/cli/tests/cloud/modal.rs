@@ -21,6 +21,7 @@ every_cloud!(Facts {
     create: "/SandboxCreate$",
     delete: "/SandboxTerminate$",
     output: "/TaskExecStdioRead$",
+    requests: 38,
 });
 
 fn bodies(rig: &Rig, rpc: &str) -> Vec<Vec<u8>> {

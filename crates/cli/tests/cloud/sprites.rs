@@ -23,6 +23,7 @@ every_cloud!(Facts {
     create: "POST /v1/sprites$",
     delete: "DELETE /v1/sprites/",
     output: EXEC,
+    requests: 6,
 });
 
 #[tokio::test(flavor = "multi_thread")]

@@ -115,7 +115,7 @@ impl Follower {
             let line = reading.call.read_line().await.map_err(|_| interrupted())?;
             match (line.strip_prefix('+'), &mut self.reports_seen) {
                 (Some(report), Some(seen)) => {
-                    *seen += 1;
+                    *seen = seen.saturating_add(1);
                     self.events.push_back(JobEvent::Report(report.into()));
                 }
                 _ => reading.is_past_reports = true,

@@ -45,6 +45,8 @@ tail -c "+$((sf_err + 1))" -f err >&2 2>/dev/null &
 sf_tails="$sf_tails $!"
 sf_await_end "$sf_bell"
 sf_code=$?
+# This lets `tail` pass the end marks on, which saves the client a connection.
+[ "$sf_code" != 0 ] || sleep 0.1 2>/dev/null
 # shellcheck disable=SC2086
 { kill -KILL $sf_tails; wait; } 2>/dev/null
 exit "$sf_code"

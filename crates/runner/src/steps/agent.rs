@@ -6,12 +6,12 @@ use std::time::{Duration, SystemTime};
 use sandfan_agents::{Agent, Conversation, Failure, Next, Place, Request};
 use sandfan_core::{Bytes, ErrorKind, Result, Workspace};
 use sandfan_plan::Phase;
+use sandfan_process::reports;
 
 use crate::context::TaskContext;
 use crate::context::budget::Share;
 use crate::steps::job::{self, JobSpec, LAST_WORDS};
 use crate::steps::session::Session;
-use crate::steps::tools;
 use crate::store::attempt::StopReason;
 use crate::store::event::{Event, Outcome, TaskStatus, now};
 use crate::transitions::Input;
@@ -124,10 +124,10 @@ fn describe(session: &Session, agent: &Agent, conversation: &Conversation) -> Re
         .limits(limits)
         .resume(conversation.session.as_deref(), &conversation.recap);
     if agent.has_shell(&spec.limits) {
-        request = request.helper(tools::REPORT_PROGRAM);
+        request = request.helper(reports::PROGRAM);
     }
     let invocation = agent.invocation(&request)?;
-    let mut command = task.env.add_agents(session.for_work(invocation.command.env("BASH_ENV", tools::BASH_ENV)));
+    let mut command = task.env.add_agents(session.for_work(invocation.command.env("BASH_ENV", reports::BASH_ENV)));
     let time_left = spec.timeout.map(|limit| limit.saturating_sub(conversation.worked));
     if let Some(left) = time_left {
         command = command.timeout(left.saturating_add(LAST_WORDS));
@@ -152,11 +152,13 @@ pub(super) async fn run_turn(session: &Session, agent: &Agent, planned: &mut Opt
     }
     match conversation.end_turn(agent, turn, SystemTime::now()) {
         Next::Again(pause) => {
+            job::stop_leftovers(session).await;
             if let Some(why) = wait_out_rate_limit(session, pause).await {
                 return end(conversation, job::cut_short(task, Phase::Run, why));
             }
         }
         Next::Done if outcome.succeeded() && task.mailbox.has_mail() => {
+            job::stop_leftovers(session).await;
             conversation.reply(outcome.result.as_deref(), task.mailbox.take_all().join("\n\n"));
         }
         Next::Done => return end(conversation, outcome),

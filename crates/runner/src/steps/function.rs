@@ -48,8 +48,11 @@ async fn call_now(session: &Session, AgentFunction(function): &AgentFunction) ->
     let work = async { function(session.opened.workspace.clone(), assignment).await };
     let mut work = AssertUnwindSafe(work).catch_unwind().boxed();
     let mut overdue = std::pin::pin!(tokio::time::sleep(task.spec().timeout.unwrap_or(Duration::MAX)));
+    let reports = session.reports();
+    let mut reading_reports = std::pin::pin!(reports.poll());
     let outcome = loop {
         tokio::select! {
+            () = &mut reading_reports => {}
             () = task.cancel.cancelled() => break cut_short(task, Phase::Run, StopReason::Cancelled),
             () = session.expiring.cancelled() => break cut_short(task, Phase::Run, StopReason::Expiring),
             () = &mut overdue => break cut_short(task, Phase::Run, StopReason::Overdue),

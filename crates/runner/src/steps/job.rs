@@ -5,8 +5,8 @@ use std::time::Duration;
 use futures::TryStreamExt;
 use sandfan_agents::{Conversation, Failure, Input, Transcript, Turn};
 use sandfan_core::{
-    AnyWorkspace, Chunk, Command, Error, ErrorKind, ExitCause, Hint, Job, JobEnd, JobEvent, Offsets, Result, Workspace,
-    format_duration,
+    AnyWorkspace, Chunk, Command, Error, ErrorKind, ExitCause, Hint, Job, JobEnd, JobEvent, JobEvents, JobId, Offsets,
+    Result, Workspace, format_duration,
 };
 use sandfan_plan::Phase;
 use tokio::time::{Instant, sleep_until};
@@ -69,14 +69,21 @@ pub(super) async fn run(session: &Session, workspace: &AnyWorkspace, spec: JobSp
     let planned = attempt.job.ok_or_else(|| Error::other("the journal names no job"))?;
     let phase = planned.phase;
     let started_at = Instant::now();
-    let started = workspace.jobs().start(&job_id(phase, planned.turn)?, &spec.command).await;
+    let stdout = Log::new(task, phase, LogStream::Stdout, planned.logs[0], spec.transcript);
+    let stderr = Log::new(task, phase, LogStream::Stderr, planned.logs[1], Transcript::new(""));
+    let from = Offsets { stdout: stdout.offset, stderr: stderr.offset };
+    // Only the workspace in which the work is done has reports.
+    let is_remote = workspace.id() != session.opened.workspace.id();
+    let reports_seen = if is_remote { u64::MAX } else { session.reports().position().seen };
+    let started = workspace.jobs().run(&job_id(phase, planned.turn)?, &spec.command, from, reports_seen).await;
+    let (job, events) = started.map_err(|error| explain_missing_folder(task, phase, error))?;
     let time_left = spec.time_left.or(spec.command.get_timeout().map(|limit| limit.saturating_add(OVERDUE)));
     let mut running = Running {
         session,
         phase,
-        job: started.map_err(|error| explain_missing_folder(task, phase, error))?,
-        stdout: Log::new(task, phase, LogStream::Stdout, planned.logs[0], spec.transcript),
-        stderr: Log::new(task, phase, LogStream::Stderr, planned.logs[1], Transcript::new("")),
+        job,
+        stdout,
+        stderr,
         max_tool_calls: spec.max_tool_calls,
         overdue_at: time_left.and_then(|limit| Instant::now().checked_add(limit)),
         stopped: attempt.stopped,
@@ -85,7 +92,7 @@ pub(super) async fn run(session: &Session, workspace: &AnyWorkspace, spec: JobSp
         heard: Vec::new(),
         has_lost_output: false,
     };
-    let (outcome, failure) = running.run_to_end(workspace).await;
+    let (outcome, failure) = running.run_to_end(workspace, events).await;
 
     let Running { stdout: Log { transcript, .. }, mut heard, .. } = running;
     // A job that had no runner may have closed its stdin before the latest messages.
@@ -102,6 +109,31 @@ pub(super) async fn run(session: &Session, workspace: &AnyWorkspace, spec: JobSp
         heard,
     };
     Ok((outcome, turn))
+}
+
+/// The id of the journalled job.
+pub(super) fn latest_id(task: &TaskContext) -> Result<JobId> {
+    let job = task.attempt().job.ok_or_else(|| Error::other("the journal names no job"))?;
+    job_id(job.phase, job.turn)
+}
+
+/// Calls `stop` with the time that processes get to clean up, and again with none if the user will not wait.
+pub(super) async fn with_grace<T, F>(task: &TaskContext, stop: impl Fn(Duration) -> F) -> Result<T>
+where
+    F: Future<Output = Result<T>>,
+{
+    match task.run.force_kill.unless(stop(STOP_GRACE)).await {
+        Err(error) if error.kind() == ErrorKind::Cancelled => stop(Duration::ZERO).await,
+        stopped => stopped,
+    }
+}
+
+/// Stops what an agent's turn has left running, when another turn follows and not the save.
+pub(super) async fn stop_leftovers(session: &Session) {
+    if let Ok(id) = latest_id(&session.task) {
+        let job = session.opened.workspace.jobs().attach(&id);
+        with_grace(&session.task, |grace| job.stop(grace)).await.ok();
+    }
 }
 
 fn explain_missing_folder(task: &TaskContext, phase: Phase, error: Error) -> Error {
@@ -134,8 +166,8 @@ struct Running<'a> {
 }
 
 impl Running<'_> {
-    async fn run_to_end(&mut self, workspace: &AnyWorkspace) -> (Outcome, Option<Failure>) {
-        let end = self.follow().await;
+    async fn run_to_end(&mut self, workspace: &AnyWorkspace, events: JobEvents) -> (Outcome, Option<Failure>) {
+        let end = self.follow(events).await;
         let (mut outcome, failure) = match &end {
             Ok(end) => {
                 // Before the end, what is held back may begin a secret whose rest is yet to be read.
@@ -145,9 +177,10 @@ impl Running<'_> {
             }
             Err(error) => (self.session.task.failure(error), None),
         };
-        // None of the command's children may write what the branch would then lack. Servers from `prepare` stay for
-        // `verify`, and a job that is out of reach goes on for a later runner.
-        let must_die = self.phase == Phase::Run || self.stopped.is_some() || end.is_err();
+        // The save stops what the work leaves running, but a pair of workspaces is synced before that. Servers from
+        // `prepare` stay for `verify`, and a job that is out of reach goes on for a later runner.
+        let is_synced_next = self.phase == Phase::Run && self.session.opened.remote.is_some();
+        let must_die = is_synced_next || self.stopped.is_some() || end.is_err();
         if must_die && !self.is_dead && !outcome.is_unreachable() {
             self.stop().await.ok();
         }
@@ -161,12 +194,11 @@ impl Running<'_> {
     }
 
     /// Reads the job to its end, talks to it, and stops it when that is due.
-    async fn follow(&mut self) -> Result<JobEnd> {
+    async fn follow(&mut self, mut events: JobEvents) -> Result<JobEnd> {
         let Session { task, expiring, .. } = self.session;
         if self.stopped.is_some() {
             self.stop().await?;
         }
-        let mut events = self.job.follow(Offsets { stdout: self.stdout.offset, stderr: self.stderr.offset });
         let mut mail = task.mailbox.subscribe();
         let mut last_output = Instant::now();
         let mut result_at = None;
@@ -198,6 +230,11 @@ impl Running<'_> {
                 }
                 _ = mail.changed(), if is_on => continue,
                 event = events.try_next() => {
+                    // A report is not output, so it does not put off the `idle_timeout`.
+                    if let Ok(Some(JobEvent::Report(text))) = &event {
+                        self.session.reports().record(text);
+                        continue;
+                    }
                     if let Some(end) = self.take_in(event?).await? {
                         return Ok(end);
                     }
@@ -267,10 +304,8 @@ impl Running<'_> {
     }
 
     async fn stop(&mut self) -> Result<()> {
-        match self.session.task.run.force_kill.unless(self.job.stop(STOP_GRACE)).await {
-            Err(error) if error.kind() == ErrorKind::Cancelled => self.job.stop(Duration::ZERO).await,
-            stopped => stopped,
-        }
+        let job = &self.job;
+        with_grace(&self.session.task, |grace| job.stop(grace)).await
     }
 
     async fn take_in(&mut self, event: Option<JobEvent>) -> Result<Option<JobEnd>> {

@@ -2,11 +2,12 @@
 
 use std::sync::PoisonError;
 
-use sandfan_core::{Cancel, ErrorKind, Provider, Unfinished};
+use sandfan_core::{Cancel, Diff, DiffOptions, ErrorKind, Provider, Result, Unfinished, Workspace, async_trait};
 use tokio::time::Instant;
 
 use crate::context::TaskContext;
-use crate::host::Host;
+use crate::host::{Host, LastDiff};
+use crate::steps::job;
 use crate::steps::session::{Session, not_saved};
 use crate::store::event::{Outcome, TaskStatus};
 use crate::transitions::Input;
@@ -39,11 +40,28 @@ pub(super) async fn at_intervals(session: &Session, work: impl Future<Output = I
     tokio::join!(work, saves).0
 }
 
+/// The last reports come with the same command, where the provider can do that.
+#[async_trait]
+impl LastDiff for Session {
+    async fn fetch(&self, options: &DiffOptions) -> Result<Diff> {
+        let id = job::latest_id(&self.task)?;
+        let reports = self.reports();
+        let seen = reports.position().seen;
+        let fetch = |grace| self.opened.workspace.stop_and_fetch(&id, grace, seen, options);
+        let (diff, texts) = job::with_grace(&self.task, fetch).await?;
+        reports.position().is_complete = texts.is_some();
+        for text in texts.unwrap_or_default() {
+            reports.record(&text);
+        }
+        Ok(diff)
+    }
+}
+
 /// Saves work that has ended, and judges its outcome in the light of what was saved.
 pub(super) async fn save(session: &Session) -> Input {
     let Session { host, task, opened, .. } = session;
     let mut outcome = *task.attempt().returned.unwrap_or_default();
-    match host.save(task, opened, outcome.session.as_deref()).await {
+    match host.save(task, opened, session, outcome.session.as_deref()).await {
         Ok(Some(why @ Unfinished::FilesDeleted)) => {
             outcome = outcome.followed_by(Outcome::new(TaskStatus::Failed, why.to_string()));
             outcome.error_kind = Some(ErrorKind::WorkspaceLost);
@@ -55,7 +73,7 @@ pub(super) async fn save(session: &Session) -> Input {
         Err(error) => {
             let outcome = not_saved(outcome, &error);
             if !outcome.is_unreachable() {
-                session.reports.fetch_last(&task.run.force_kill).await.ok();
+                session.reports().fetch_last(&task.run.force_kill).await.ok();
             }
             return Input::NotSaved(outcome);
         }
@@ -82,7 +100,10 @@ pub(super) async fn finish(session: &Session, verified: Outcome) -> Input {
     {
         task.notice(format!("what `verify` wrote in the kept workspace will count as work: {error:#}"));
     }
-    match session.reports.fetch_last(&task.run.force_kill).await {
+    if task.spec().verify.is_none() && session.reports().position().is_complete {
+        return Input::Ended(outcome);
+    }
+    match session.reports().fetch_last(&task.run.force_kill).await {
         Ok(()) => Input::Ended(outcome),
         Err(error) => Input::NotSaved(not_saved(outcome, &error)),
     }

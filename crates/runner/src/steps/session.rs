@@ -3,14 +3,15 @@
 use std::ffi::OsString;
 use std::sync::{Arc, Mutex};
 
-use sandfan_core::{Cancel, Command, Error, ErrorKind};
+use sandfan_core::{Cancel, Command, Error, ErrorKind, Workspace};
+use sandfan_process::reports::with_tools;
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 
 use crate::context::TaskContext;
 use crate::host::{Host, Opened};
-use crate::steps::reports::Reports;
-use crate::steps::{lifetime, tools};
+use crate::steps::lifetime;
+use crate::steps::reports::{Position, Reports};
 use crate::store::event::{Outcome, TaskStatus};
 use crate::transitions::Input;
 
@@ -18,7 +19,7 @@ pub(super) struct Session {
     pub(super) host: Arc<dyn Host>,
     pub(super) task: Arc<TaskContext>,
     pub(super) opened: Opened,
-    pub(super) reports: Arc<Reports>,
+    reports_read: Mutex<Position>,
     /// Raised when the workspace is about to expire.
     pub(super) expiring: Cancel,
     /// When the work was last fetched, or else when the workspace was opened.
@@ -27,7 +28,7 @@ pub(super) struct Session {
     pub(super) has_inherited_job: bool,
     /// Whether the work had been saved before this session.
     pub(super) was_collected: bool,
-    /// Renews the workspace and reads its reports, until this is dropped.
+    /// Renews the workspace, until this is dropped.
     _background: JoinSet<()>,
 }
 
@@ -57,13 +58,11 @@ impl Session {
             let equipped = task.cancel.unless(host.equip(&task, &mut opened)).await;
             equipped.map_err(|error| Input::Ended(task.failure(&error)))?;
         }
-        let reports = Arc::new(Reports::new(task.clone(), opened.workspace.clone()));
-        background.spawn(reports.clone().listen());
         Ok(Self {
+            reports_read: Position::start(&task.state()),
             host,
             task,
             opened,
-            reports,
             expiring,
             last_save: Mutex::new(Instant::now()),
             has_inherited_job: attempt.has_job(),
@@ -77,10 +76,15 @@ impl Session {
         self.opened
     }
 
+    pub(super) fn reports(&self) -> Reports<'_> {
+        let Self { task, opened: Opened { workspace, .. }, reports_read: position, .. } = self;
+        Reports { workspace, task: &task.spec().id, recorder: &task.run.recorder, secrets: task.secrets(), position }
+    }
+
     /// Equips a command for the workspace in which the work is done.
     pub(super) fn for_work(&self, command: Command) -> Command {
         let path = self.task.env.get("PATH").unwrap_or(&self.opened.path);
-        tools::add_to(self.equip(command, &self.opened.variables), &self.opened.workspace, path)
+        with_tools(self.opened.workspace.files(), path, self.equip(command, &self.opened.variables))
     }
 
     /// Equips a command for the workspace in which `prepare` and `verify` run.

@@ -9,7 +9,7 @@ use sandfan_core::{
 use sandfan_plan::Phase;
 
 use super::world::World;
-use crate::{Host, Opened, RunContext, Saved, TaskContext, Work, attempt_in};
+use crate::{Host, LastDiff, Opened, RunContext, Saved, TaskContext, Work, attempt_in};
 
 #[derive(Clone)]
 pub(super) struct Record {
@@ -32,10 +32,13 @@ impl FakeHost {
     }
 
     async fn fetch(&self, workspace: &AnyWorkspace) -> Result<()> {
-        let diff = workspace.fetch_diff().await?;
+        self.keep_diff(workspace, workspace.fetch_diff().await?).await;
+        Ok(())
+    }
+
+    async fn keep_diff(&self, workspace: &AnyWorkspace, diff: Diff) {
         self.world.step().await;
         self.world.lock().records.get_mut(workspace.id()).expect("it has no record").fetched = Some(diff);
-        Ok(())
     }
 
     /// Puts what was last fetched on the task's branch. That of an earlier attempt goes beside it.
@@ -109,8 +112,14 @@ impl Host for FakeHost {
         stop.unless(self.fetch(&opened.workspace)).await
     }
 
-    async fn save(&self, task: &TaskContext, opened: &Opened, _session: Option<&str>) -> Result<Option<Unfinished>> {
-        self.fetch(&opened.workspace).await?;
+    async fn save(
+        &self,
+        task: &TaskContext,
+        opened: &Opened,
+        diff: &dyn LastDiff,
+        _session: Option<&str>,
+    ) -> Result<Option<Unfinished>> {
+        self.keep_diff(&opened.workspace, diff.fetch(&DiffOptions::default()).await?).await;
         self.branch(&task.run, opened.workspace.id()).await;
         Ok(None)
     }

@@ -243,7 +243,7 @@ impl Shared {
         let task = command.get_env().find(|(name, _)| *name == "SANDFAN_TASK").and_then(|(_, value)| value.expose());
         let Some(task) = task.map(String::from_utf8_lossy) else {
             // It is one of the runner's own, which looks for reports.
-            return Reply::new().stdout("end\n");
+            return Reply::new();
         };
         let line = command.get_argv().iter().map(|word| word.to_string_lossy()).collect::<String>();
         let mut pause = || Duration::from_millis(self.random.u64(1..30));

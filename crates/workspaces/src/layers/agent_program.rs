@@ -3,7 +3,8 @@
 use std::ffi::OsStr;
 
 use sandfan_core::{AnyWorkspace, Command, Error, ErrorKind, Result, Workspace};
-use sandfan_runner::{TaskContext, tools};
+use sandfan_process::reports;
+use sandfan_runner::TaskContext;
 
 /// The agent's program, unless something is still to come that may put it in the workspace.
 fn needed_now(task: &TaskContext) -> Option<&str> {
@@ -20,7 +21,7 @@ fn needed_now(task: &TaskContext) -> Option<&str> {
 /// Fails if the program is not on `path`.
 pub(crate) async fn look_for(task: &TaskContext, workspace: &AnyWorkspace, path: &OsStr) -> Result<()> {
     let Some(program) = needed_now(task) else { return Ok(()) };
-    let look = tools::add_to(Command::shell(r#"command -v "$0""#).arg(program), workspace, path);
+    let look = reports::with_tools(workspace.files(), path, Command::shell(r#"command -v "$0""#).arg(program));
     match task.cancel.unless(workspace.exec(&look)).await {
         Ok(output) if !output.status.success() => {
             let skipped = "`prepare` was not run; if that installs it, name the program in its line";

@@ -5,7 +5,8 @@ use sandfan_core::{
     Workspace, async_trait, random_token,
 };
 use sandfan_plan::{AgentOn, NamedProvider, Phase, Work};
-use sandfan_runner::{Opened, TaskContext, now, tools};
+use sandfan_process::reports;
+use sandfan_runner::{Opened, TaskContext, now};
 
 use crate::layers::Layer;
 use crate::records::{WorkspaceRecord, Workspaces};
@@ -109,7 +110,7 @@ impl Recorded<'_> {
     }
 
     async fn with_tools(self, workspace: AnyWorkspace, record: &WorkspaceRecord) -> Result<Opened> {
-        let path = if self.is_remote(record) { Default::default() } else { tools::install(&workspace).await? };
+        let path = if self.is_remote(record) { Default::default() } else { reports::install(&workspace).await? };
         Ok(Opened::new(workspace, path))
     }
 }

@@ -11,7 +11,8 @@ use sandfan_core::{
     AnyWorkspace, Command, Error, ErrorKind, Hint, JobEnd, ObjectId, Provider, Result, Workspace, async_trait, digest,
 };
 use sandfan_plan::{AgentOn, Environment, Phase, RunPlan, Settings, TaskSpec};
-use sandfan_runner::{Opened, job_id, lossy, tools};
+use sandfan_process::reports;
+use sandfan_runner::{Opened, job_id, lossy};
 use tokio::sync::OnceCell;
 
 use crate::layers::recorded::Recorded;
@@ -87,7 +88,7 @@ pub(crate) fn recipe(settings: &Settings, task: &TaskSpec) -> Option<String> {
 }
 
 async fn run_script(workspace: &AnyWorkspace, code: &'static str, argument: &str) -> Result<String> {
-    let output = workspace.exec(&Command::shell(code).arg(tools::prefix(workspace)).arg(argument)).await?;
+    let output = workspace.exec(&Command::shell(code).arg(reports::prefix(workspace.files())).arg(argument)).await?;
     if !output.status.success() {
         return Err(Error::other(sandfan_core::text::one_line(&output.stderr, 300)));
     }
@@ -293,7 +294,7 @@ impl SetUpCache<'_> {
     async fn set_up(&self, workspace: &AnyWorkspace) -> Result<String> {
         let task = self.inner.task;
         let spec = task.spec();
-        let own_path = tools::install(workspace).await?;
+        let own_path = reports::install(workspace).await?;
         let path = spec.env.get("PATH").map_or(own_path, Into::into);
         run_script(workspace, r#"echo /proc/[0-9]* >"$0/before""#, "").await?;
         let untravelled = || run_script(workspace, include_str!("sh/untravelled.sh"), "");
@@ -309,7 +310,7 @@ impl SetUpCache<'_> {
             if let Some(limit) = spec.timeout {
                 command = command.timeout(limit);
             }
-            let command = tools::add_to(command.env("SANDFAN_SNAPSHOT", "1"), workspace, &path);
+            let command = reports::with_tools(workspace.files(), &path, command.env("SANDFAN_SNAPSHOT", "1"));
             let end = workspace.jobs().start(&job_id(phase, 0)?, &command).await?.wait().await?;
             if !matches!(end, JobEnd::Exited(status) if status.success()) {
                 return Err(Error::other(format!("`{phase}` failed when run with none of the task's secrets")));

@@ -41,7 +41,8 @@ impl Workspaces {
         record: &mut WorkspaceRecord,
         rules: &SaveRules,
     ) -> Result<Saved> {
-        let (saved, artifacts) = self.save_what_comes(workspace, record, rules).await?;
+        let diff = workspace.fetch_diff_with(&rules.options).await?;
+        let (saved, artifacts) = self.save_what_comes(workspace, diff, record, rules).await?;
         artifacts.map(|()| saved)
     }
 
@@ -49,10 +50,10 @@ impl Workspaces {
     pub(crate) async fn save_what_comes(
         &self,
         workspace: &AnyWorkspace,
+        mut diff: Diff,
         record: &mut WorkspaceRecord,
         rules: &SaveRules,
     ) -> Result<(Saved, Result<()>)> {
-        let mut diff = workspace.fetch_diff_with(&rules.options).await?;
         let mut saved = Saved::default();
         match self.import(workspace, &mut diff, record, &rules.secrets).await? {
             Some(fetched) => saved = self.branch(&fetched, &diff.commit, record, rules.adds_to_branch).await?,

@@ -2,7 +2,7 @@
 
 use sandfan_core::{AnyProvider, Capability, DiffOptions, ErrorKind, Hint, Provider, Result, Unfinished, Workspace};
 use sandfan_plan::subject;
-use sandfan_runner::{Opened, Saved, TaskContext, Work};
+use sandfan_runner::{LastDiff, Opened, Saved, TaskContext, Work};
 
 use crate::layers::pairing;
 use crate::records::save::SaveRules;
@@ -39,6 +39,7 @@ pub(super) async fn save(
     workspaces: &Workspaces,
     task: &TaskContext,
     opened: &Opened,
+    diff: &dyn LastDiff,
     mut record: WorkspaceRecord,
     session: Option<&str>,
 ) -> Result<Option<Unfinished>> {
@@ -49,10 +50,10 @@ pub(super) async fn save(
         gathered = Box::pin(pairing::gather(workspaces, task, &record, [workspace, remote], &mut from_remote)).await;
         gathered = gathered.map_err(|error| error.with_hint(Hint::KeptUnsaved { workspace: remote.id().clone() }));
     }
-    let unfinished = match save_once(workspaces, task, opened, &mut record, &from_remote).await {
+    let unfinished = match save_once(workspaces, task, opened, diff, &mut record, &from_remote).await {
         // What still runs there may be the cause, as when it has used up the processes or the memory.
         Err(error) if error.kind() == ErrorKind::Other && workspace.jobs().kill_all().await.is_ok() => {
-            save_once(workspaces, task, opened, &mut record, &from_remote).await?
+            save_once(workspaces, task, opened, diff, &mut record, &from_remote).await?
         }
         saved => saved?,
     };
@@ -67,10 +68,13 @@ async fn save_once(
     workspaces: &Workspaces,
     task: &TaskContext,
     opened: &Opened,
+    diff: &dyn LastDiff,
     record: &mut WorkspaceRecord,
     from_remote: &Saved,
 ) -> Result<Option<Unfinished>> {
-    let (mut saved, artifacts) = workspaces.save_what_comes(&opened.workspace, record, &rules(task)).await?;
+    let rules = rules(task);
+    let diff = diff.fetch(&rules.options).await?;
+    let (mut saved, artifacts) = workspaces.save_what_comes(&opened.workspace, diff, record, &rules).await?;
     saved.artifacts.extend(from_remote.artifacts.clone());
     saved.artifacts.sort();
     saved.artifacts.dedup();

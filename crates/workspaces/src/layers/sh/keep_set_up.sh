@@ -1,6 +1,7 @@
 # Moves what set-up made, and a snapshot would drop, to where it stays: the programs under the prefix
 # $0, and changes to the work tree that git does not ignore. $1 is the recipe. Prints `files` if there
 # are such changes, or else `tools` if there are programs; or only `running` if a process was left.
+# Inputs: arguments
 
 read -r before <"$0/before" && rm "$0/before" || exit
 for process in /proc/[0-9]*; do

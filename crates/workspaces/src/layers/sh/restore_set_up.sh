@@ -1,5 +1,6 @@
 # Undoes keep_set_up.sh in a workspace that started from its snapshot, and prints what that printed.
 # Prints nothing in any other workspace. It is safe to repeat.
+# Inputs: arguments
 
 kept=$HOME/.sandfan-set-up
 [ -r "$kept/recipe" ] && read -r recipe found prefix <"$kept/recipe" && [ "$recipe $prefix" = "$1 $0" ] || exit 0

@@ -1,5 +1,6 @@
 # Prints a hash of what a snapshot does not carry into the next workspace: git's own state,
 # changes in submodules, and the included files.
+# Inputs: none
 git_dir=$(git rev-parse --absolute-git-dir) || exit
 {
   git rev-parse HEAD
