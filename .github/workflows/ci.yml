@@ -15,8 +15,6 @@ jobs:
     steps:
       - uses: actions/checkout@v4
         with:
-          # The API is compared with a release's commit.
-          fetch-depth: 0
           persist-credentials: false
       - run: rustup toolchain install 1.95 --profile minimal --component clippy,rustfmt && rustup default 1.95
       # The emulators make their sandboxes with bubblewrap, which Ubuntu's AppArmor forbids by default.

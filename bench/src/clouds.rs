@@ -17,9 +17,8 @@ pub(crate) fn beside_sdks(rounds: u8) {
         let cloud = emulate(vendor, |options| {
             options.lift_limits();
             options.latency = Duration::from_millis(50);
-        })
-        .unwrap();
-        let (project, sdk, kind) = (Project::new(), Sdk::find("bench").unwrap(), name.to_lowercase());
+        });
+        let (project, sdk, kind) = (Project::new(), Sdk::find("bench"), name.to_lowercase());
         project.write(CONFIG, format!("[providers.{kind}]\n{}", cloud_table(&cloud)));
         write_plan(&project, &format!("defaults.provider = '{kind}'"), vec!["echo edit >>README".into(); TASKS]);
         let requests = || cloud.traffic().requests as f64;

@@ -50,7 +50,7 @@ struct Hosts {
 
 impl Hosts {
     fn new() -> Self {
-        let (project, sshd) = (Project::new(), Sshd::start("").unwrap());
+        let (project, sshd) = (Project::new(), Sshd::start(""));
         let docker = use_docker(&project);
         let tables = project.sh(&format!("cat {CONFIG}"));
         project.write(CONFIG, format!("{tables}\n{}", sshd.table(sshd.port)));

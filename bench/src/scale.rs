@@ -28,7 +28,7 @@ fn cpu_seconds(project: &Project) -> f64 {
 
 /// The tasks wait until they are all interrupted, which saves their work.
 pub(crate) fn crowd() {
-    let cloud = emulate(Vendor::E2b, Options::lift_limits).unwrap();
+    let cloud = emulate(Vendor::E2b, Options::lift_limits);
     for (provider, name) in [("worktree", "worktrees"), ("e2b", "emulated E2B")] {
         let (project, mut load, mut interrupted) = (Project::new(), 0.0, Instant::now());
         project.write(CONFIG, format!("[providers.e2b]\n{}", cloud_table(&cloud)));

@@ -4,7 +4,7 @@
 use fastrand::Rng;
 use sandfan::{AnyProvider, Command, Config, Provider, Repo, Source, Spec, Workspace};
 use sandfan_emulators::Vendor;
-use sandfan_testkit::{BUSYBOX_IMAGE, GNU_IMAGE, Project, Sshd, cloud_table, emulate, has_docker};
+use sandfan_testkit::{BUSYBOX_IMAGE, GNU_IMAGE, Project, Sshd, cloud_table, emulate, require_docker};
 
 const CLOUDS: &[(&str, Vendor)] =
     &[("e2b", Vendor::E2b), ("daytona", Vendor::Daytona), ("sprites", Vendor::Sprites), ("modal", Vendor::Modal)];
@@ -89,17 +89,26 @@ async fn outcomes(provider: &AnyProvider, project: &Project, scripts: &[String])
 
 #[tokio::test(flavor = "multi_thread")]
 async fn random_edits_give_the_same_tree_on_every_backend() {
-    let (true, Some(sshd)) = (has_docker(), Sshd::start("")) else { return };
+    compare_backends(0..2).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "long: scripts/test-long runs it"]
+async fn more_random_edits_on_every_backend() {
+    compare_backends(2..8).await;
+}
+
+async fn compare_backends(seeds: std::ops::Range<usize>) {
+    require_docker();
+    let sshd = Sshd::start("");
     let images = format!(
         "[providers.gnu]\nkind = 'docker'\nimage = '{GNU_IMAGE}'\n[providers.busybox]\nkind = 'docker'\nimage = '{BUSYBOX_IMAGE}'\n"
     );
-    let Some(clouds) = CLOUDS.iter().map(|(_, vendor)| emulate(*vendor, |_| {})).collect::<Option<Vec<_>>>() else {
-        return;
-    };
+    let clouds = Vec::from_iter(CLOUDS.iter().map(|(_, vendor)| emulate(*vendor, |_| {})));
     let tables =
         CLOUDS.iter().zip(&clouds).map(|((name, _), cloud)| format!("[providers.{name}]\n{}", cloud_table(cloud)));
     let images = images + &tables.collect::<String>();
-    for seed in 0..8 {
+    for seed in seeds {
         let project = Project::new();
         project.sh(&format!("commit_all second; git config core.autocrlf {}", ["false", "true", "input"][seed % 3]));
         let config = Config::builder(project.root())

@@ -2,16 +2,11 @@
 
 use sandfan_emulators::{Emulator, Options, Vendor};
 
-use crate::left_out;
-
 /// Starts an emulator, with the options that `adjust` leaves.
-pub fn emulate(vendor: Vendor, adjust: impl FnOnce(&mut Options)) -> Option<Emulator> {
+pub fn emulate(vendor: Vendor, adjust: impl FnOnce(&mut Options)) -> Emulator {
     let mut options = Options::new(vendor);
     adjust(&mut options);
-    match Emulator::start(options) {
-        Err(error) if error.kind() == std::io::ErrorKind::Unsupported => left_out(&format!("sandboxes ({error})")),
-        started => Some(started.unwrap()),
-    }
+    Emulator::start(options).unwrap()
 }
 
 /// The keys of a provider's table that point it at `emulator`, whatever the environment says.

@@ -5,27 +5,24 @@ use serde_json::json;
 use tempfile::TempDir;
 
 use crate::server::Server;
-use crate::{Ran, left_out};
+use crate::{Ran, require};
 
 /// Debian with git and Python, and the user `dev`.
 pub const GNU_IMAGE: &str = "sandfan-test:gnu";
 /// BusyBox and git alone, as root.
 pub const BUSYBOX_IMAGE: &str = "sandfan-test:busybox";
 
-/// Whether there is an engine with the test images. If not, it says so.
-pub fn has_docker() -> bool {
+/// Fails the test unless there is an engine with the test images.
+pub fn require_docker() {
     let inspect = Command::new("docker").args(["image", "inspect", GNU_IMAGE, BUSYBOX_IMAGE]).output();
-    inspect.is_ok_and(|output| output.status.success())
-        || left_out("a Docker engine with the test images").unwrap_or(false)
+    require(inspect.is_ok_and(|output| output.status.success()), "a Docker engine with the test images");
 }
 
-/// The script that runs a command against a Podman of its own, if that can work here. If not, it says so.
-pub fn with_podman() -> Option<PathBuf> {
+/// The script that runs a command against a Podman of its own.
+pub fn with_podman() -> PathBuf {
     let probe = Command::new("sh").args(["-c", "command -v podman && unshare --net true"]).output().unwrap();
-    match probe.status.success() {
-        true => Some(Path::new(env!("CARGO_MANIFEST_DIR")).join("../scripts/with-podman")),
-        false => left_out("Podman and root"),
-    }
+    require(probe.status.success(), "Podman and root");
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../scripts/with-podman")
 }
 
 /// Runs a script that must succeed, with the user's own Docker settings, and returns its trimmed stdout.
@@ -45,9 +42,9 @@ pub struct Registry {
 
 impl Registry {
     /// Starts one that holds `ADDRESS/private:latest`, which the engine does not have.
-    pub fn start() -> Option<Self> {
-        if ["docker-registry", "htpasswd"].iter().any(|program| Command::new(program).arg("--help").output().is_err()) {
-            return left_out("docker-registry and htpasswd");
+    pub fn start() -> Self {
+        for program in ["docker-registry", "htpasswd"] {
+            require(Command::new(program).arg("--help").output().is_ok(), program);
         }
         let folder = tempfile::tempdir().unwrap();
         let top = folder.path().display();
@@ -68,7 +65,7 @@ impl Registry {
             echo dummy-password | docker --config {top}/client login -u tester --password-stdin {address}
             docker --config {top}/client push {address}/private; docker rmi {address}/private"
         ));
-        Some(Self { _server: server, folder, address })
+        Self { _server: server, folder, address }
     }
 
     /// Adds one image with a form for each architecture, and returns its name. The forms are the BusyBox image

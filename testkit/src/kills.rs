@@ -7,8 +7,10 @@ use serde_json::{Value, json};
 
 use crate::{Project, Ran};
 
-/// Seven backends make 203.
-const KILLS: usize = 29;
+/// The kills of a whole sweep. Seven backends make 203.
+pub const MANY_KILLS: usize = 29;
+/// The kills of the sample that every change is tested with.
+pub const FEW_KILLS: usize = 6;
 const COMMANDS: [&str; 6] = ["agent", "last", "prepare", "prepare", "shell", "verify"];
 
 /// What [`check_kills`] must know about a backend.
@@ -88,7 +90,7 @@ fn is_resumption(line: &Value) -> bool {
 }
 
 /// `SANDFAN_SEED` chooses other points than `seed` does.
-pub fn check_kills(backend: &Backend<'_>, seed: u64) {
+pub fn check_kills(backend: &Backend<'_>, seed: u64, wanted: usize) {
     let seed = std::env::var("SANDFAN_SEED").map_or(seed, |text| text.parse().unwrap());
     let (mut random, words) = (fastrand::Rng::with_seed(seed), || (backend.tally.1)().len());
     backend.project.write("../plan.toml", plan(backend.tally.0));
@@ -96,10 +98,10 @@ pub fn check_kills(backend: &Backend<'_>, seed: u64) {
     let (length, expected) = (backend.journal().len(), backend.result(undisturbed, 0));
 
     let mut kills = 0;
-    while kills < KILLS {
-        let (words_before, mut lines) = (words(), Vec::from_iter((0..10).map(|_| random.usize(1..length))));
+    while kills < wanted {
+        let (words_before, mut lines) = (words(), Vec::from_iter((0..wanted.min(10)).map(|_| random.usize(1..length))));
         lines.sort();
-        for lines in lines.into_iter().take(KILLS - kills) {
+        for lines in lines.into_iter().take(wanted - kills) {
             // Most effects come within milliseconds of their line, and a create takes longer.
             let pause = Duration::from_micros(random.u64(..400).pow(2));
             kills += usize::from(backend.kill_at(lines, pause));

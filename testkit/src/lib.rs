@@ -1,4 +1,5 @@
-//! Fixtures and services for sandfan's own tests. Everything here panics if it cannot do its job.
+//! Fixtures and services for sandfan's own tests. Everything here panics if it cannot do its job,
+//! so a test never passes for want of a service.
 #![allow(clippy::disallowed_methods, clippy::unwrap_used)]
 
 mod cloud;
@@ -15,13 +16,13 @@ mod suite;
 mod tools;
 
 pub use cloud::{cloud_table, emulate};
-pub use docker::{BUSYBOX_IMAGE, GNU_IMAGE, Registry, docker, has_docker, with_podman};
+pub use docker::{BUSYBOX_IMAGE, GNU_IMAGE, Registry, docker, require_docker, with_podman};
 pub use follow_up::{check_report_and_follow_up, reporting_task};
-pub use kills::{Backend, check_kills};
+pub use kills::{Backend, FEW_KILLS, MANY_KILLS, check_kills};
 pub use login::check_ssh_login;
 pub use project::{Project, Ran, wait_until};
 pub use sdk::Sdk;
 pub use set_up::check_shared_set_up;
 pub use sshd::{Relay, Sshd};
 pub use suite::{Row, conform};
-pub use tools::{MODEL_SERVER, ModelServer, agent_program, claude_environment, claude_wheel, left_out, tools_dir};
+pub use tools::{MODEL_SERVER, ModelServer, agent_program, claude_environment, claude_wheel, require, tools_dir};

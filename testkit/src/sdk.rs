@@ -6,7 +6,7 @@ use std::process::Command;
 
 use sandfan_emulators::{Emulator, Recorded};
 
-use crate::{Project, Ran, left_out, tools_dir};
+use crate::{Project, Ran, require, tools_dir};
 
 /// One of the modules in `testkit/sdk`.
 #[derive(Debug)]
@@ -16,10 +16,10 @@ pub struct Sdk {
 }
 
 impl Sdk {
-    /// The module for a vendor, if the SDKs are installed.
-    pub fn find(module: &'static str) -> Option<Self> {
-        let is_installed = tools_dir().join("sdk/requirements.txt").exists();
-        is_installed.then(|| Self { module, project: Project::new() }).or_else(|| left_out("the vendors' SDKs"))
+    /// The module for a vendor.
+    pub fn find(module: &'static str) -> Self {
+        require(tools_dir().join("sdk/requirements.txt").exists(), "the vendors' SDKs");
+        Self { module, project: Project::new() }
     }
 
     /// Calls a function of the module's, which must succeed.

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use tempfile::TempDir;
 
 use crate::server::Server;
-use crate::{Ran, left_out};
+use crate::{Ran, require};
 
 const SSHD: &str = "/usr/sbin/sshd";
 
@@ -26,10 +26,8 @@ pub struct Sshd {
 
 impl Sshd {
     /// Starts a server, with `settings` ahead of ours.
-    pub fn start(settings: &str) -> Option<Self> {
-        if !Path::new(SSHD).exists() {
-            return left_out("OpenSSH's server");
-        }
+    pub fn start(settings: &str) -> Self {
+        require(Path::new(SSHD).exists(), "OpenSSH's server");
         let folder = tempfile::Builder::new().prefix("sandfan-sshd-").tempdir().unwrap();
         let top = folder.path().display();
         // As root, sshd insists on an empty folder to confine itself in.
@@ -50,7 +48,7 @@ impl Sshd {
         });
         let sshd = Self { _server: server, folder, port };
         std::fs::write(sshd.file("known_hosts"), format!("[127.0.0.1]:* {}", sshd.read("host_key.pub"))).unwrap();
-        Some(sshd)
+        sshd
     }
 
     /// The path of one of its files.

@@ -1,6 +1,6 @@
 //! Programs that `scripts/test` installs for the tests.
 
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -14,30 +14,29 @@ pub fn tools_dir() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap().join("target/tools")
 }
 
-/// Says loudly that a test cannot run. Where `CI` is set, that fails the test.
-pub fn left_out<T>(what: &str) -> Option<T> {
-    assert!(std::env::var_os("CI").is_none(), "{what} is missing, and CI leaves nothing out");
-    let test = std::thread::current().name().unwrap_or("a test").to_owned();
-    // The test harness captures `eprintln!`, but not this.
-    writeln!(std::io::stderr(), "\nLEFT OUT: {test} needs {what}; see scripts/test").ok();
-    None
+/// Fails a test that needs `what`, if that is missing. `scripts/test` skips such tests by their names.
+#[track_caller]
+pub fn require(is_there: bool, what: &str) {
+    assert!(is_there, "this test needs {what}; scripts/test installs what it can, and skips the tests of the rest");
 }
 
 /// Our own copy of `claude`, `codex` or `hermes`.
-pub fn agent_program(name: &str) -> Option<PathBuf> {
+pub fn agent_program(name: &str) -> PathBuf {
     let path = match name {
         "claude" => "program/claude_agent_sdk/_bundled",
         "codex" => "program/codex_cli_bin/bin",
         _ => "bin",
     };
-    Some(tools_dir().join(name).join(path).join(name)).filter(|program| program.exists()).or_else(|| left_out(name))
+    let program = tools_dir().join(name).join(path).join(name);
+    require(program.exists(), name);
+    program
 }
 
 /// The package that our Claude Code came in.
-pub fn claude_wheel() -> Option<PathBuf> {
-    let mut files =
-        std::fs::read_dir(tools_dir().join("claude")).into_iter().flatten().flatten().map(|file| file.path());
-    files.find(|path| path.extension().is_some_and(|kind| kind == "whl")).or_else(|| left_out("Claude Code's wheel"))
+pub fn claude_wheel() -> PathBuf {
+    let folder = agent_program("claude").ancestors().nth(4).unwrap().to_owned();
+    let mut files = folder.read_dir().unwrap().map(|file| file.unwrap().path());
+    files.find(|path| path.extension().is_some_and(|kind| kind == "whl")).unwrap()
 }
 
 /// The variables that point Claude Code and its installer at a scripted server on this loopback port,
@@ -63,7 +62,7 @@ impl ModelServer {
     /// Starts a server that answers no prompt until it has seen this many at once.
     pub fn start(at_once: usize) -> Self {
         let mut python = Command::new("python3");
-        let python = python.args(["-c", MODEL_SERVER, "0", &at_once.to_string()]).args(claude_wheel());
+        let python = python.args(["-c", MODEL_SERVER, "0", &at_once.to_string()]).arg(claude_wheel());
         let mut child = python.stdout(Stdio::piped()).spawn().unwrap();
         let port = BufReader::new(child.stdout.take().unwrap()).lines().next().unwrap().unwrap().parse().unwrap();
         Self { _server: Server(child), port }

@@ -5,15 +5,14 @@ use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
 
 use base64::Engine;
-use sandfan_emulators::Vendor;
-use sandfan_testkit::{Project, Ran, emulate};
+use sandfan_testkit::{Project, Ran};
 use serde_json::{Value, json};
 
 const EMULATOR: &str = env!("CARGO_BIN_EXE_sandfan-emulator");
 
 #[test]
 fn it_prints_its_variables_isolates_its_sandboxes_and_leaves_nothing() {
-    let (Some(_), project) = (emulate(Vendor::E2b, |_| {}), Project::new()) else { return };
+    let project = Project::new();
     let mut command = project.command(EMULATOR);
     command.args(["e2b", "--creates-per-second", "0"]);
     let mut emulator = command.env("TMPDIR", project.home()).stdout(Stdio::piped()).spawn().unwrap();

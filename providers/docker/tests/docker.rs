@@ -6,17 +6,18 @@ use sandfan_core::{
     Command, ErrorKind, JobEnd, Provider, Snapshot, Snapshots, Source, Spec, Workspace, WorkspaceStatus,
 };
 use sandfan_docker::{DockerConfig, DockerProvider, DockerWorkspace};
-use sandfan_testkit::{BUSYBOX_IMAGE, GNU_IMAGE, Project, Row, conform, docker, has_docker};
+use sandfan_testkit::{BUSYBOX_IMAGE, GNU_IMAGE, Project, Row, conform, docker, require_docker};
 
-fn provider(image: &str, adjust: impl FnOnce(&mut DockerConfig)) -> Option<DockerProvider> {
+fn provider(image: &str, adjust: impl FnOnce(&mut DockerConfig)) -> DockerProvider {
+    require_docker();
     let mut config = DockerConfig::default();
     config.image = Some(image.into());
     adjust(&mut config);
-    has_docker().then(|| DockerProvider::new(".", config).unwrap())
+    DockerProvider::new(".", config).unwrap()
 }
 
 async fn passes_the_suite(image: &str) {
-    let Some(provider) = provider(image, |_| {}) else { return };
+    let provider = provider(image, |_| {});
     let row =
         (image == GNU_IMAGE).then_some(Row { provider: "[docker](docs/docker.md)", against: "a real Docker engine" });
     conform(Suite::new(provider), "", &["capability/gpu"], row).await;
@@ -28,6 +29,7 @@ async fn passes_the_suite_on_gnu_tools_as_a_user() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "long: scripts/test-long runs it"]
 async fn passes_the_suite_on_busybox_as_root() {
     passes_the_suite(BUSYBOX_IMAGE).await;
 }
@@ -53,7 +55,7 @@ async fn sh(workspace: &DockerWorkspace, line: &str) -> String {
 
 #[tokio::test]
 async fn a_container_has_its_limits_and_nothing_of_the_hosts() {
-    let Some(provider) = provider(GNU_IMAGE, |config| config.pids = 100) else { return };
+    let provider = provider(GNU_IMAGE, |config| config.pids = 100);
     with_workspace(&provider, Spec::new(Source::Empty).cpus(0.5).memory(128 << 20).port(3000), |workspace| async move {
         let fields = "{{.HostConfig.NanoCpus}} {{.HostConfig.MemorySwap}} {{.HostConfig.PidsLimit}} {{.HostConfig.Privileged}}";
         let rest = "{{range .Mounts}}{{.Type}}{{end}} {{range .NetworkSettings.Ports}}{{range .}}{{.HostIp}}{{end}}{{end}}";
@@ -66,7 +68,7 @@ async fn a_container_has_its_limits_and_nothing_of_the_hosts() {
 
 #[tokio::test]
 async fn a_user_whom_the_image_does_not_know_has_a_home_and_can_commit() {
-    let Some(provider) = provider(BUSYBOX_IMAGE, |config| config.user = Some("4242:4243".into())) else { return };
+    let provider = provider(BUSYBOX_IMAGE, |config| config.user = Some("4242:4243".into()));
     with_workspace(&provider, Spec::new(Source::Empty), |workspace| async move {
         assert_eq!(sh(&workspace, "touch ~/x x && git add x && git commit -qm x && id -u").await, "4242");
         assert_eq!(workspace.fetch_diff().await.unwrap().files.len(), 1);
@@ -76,7 +78,7 @@ async fn a_user_whom_the_image_does_not_know_has_a_home_and_can_commit() {
 
 #[tokio::test]
 async fn a_stopped_container_keeps_its_work_and_its_job_is_lost() {
-    let Some(provider) = provider(BUSYBOX_IMAGE, |_| {}) else { return };
+    let provider = provider(BUSYBOX_IMAGE, |_| {});
     let lister = provider.clone();
     with_workspace(&provider, Spec::new(Source::Empty), |workspace| async move {
         sh(&workspace, "echo work >work").await;
@@ -92,7 +94,7 @@ async fn a_stopped_container_keeps_its_work_and_its_job_is_lost() {
 
 #[tokio::test]
 async fn a_snapshot_holds_no_included_file_and_no_variable() {
-    let Some(provider) = provider(GNU_IMAGE, |config| config.include = vec![".env".into()]) else { return };
+    let provider = provider(GNU_IMAGE, |config| config.include = vec![".env".into()]);
     let (project, store) = (Project::new(), provider.clone());
     project.write("deep/.env", "included-secret");
     with_workspace(&provider, Spec::new(Source::head(project.root())), |workspace| async move {
@@ -111,7 +113,7 @@ async fn a_snapshot_holds_no_included_file_and_no_variable() {
 
 #[tokio::test]
 async fn a_terminal_carries_the_bytes_that_frames_begin_with() {
-    let Some(provider) = provider(BUSYBOX_IMAGE, |_| {}) else { return };
+    let provider = provider(BUSYBOX_IMAGE, |_| {});
     with_workspace(&provider, Spec::new(Source::Empty), |workspace| async move {
         let size = sandfan_core::TerminalSize { columns: 80, rows: 24 };
         let process = workspace
@@ -128,7 +130,7 @@ async fn a_terminal_carries_the_bytes_that_frames_begin_with() {
 
 #[tokio::test]
 async fn a_gpu_that_the_daemon_cannot_give_is_unsupported_and_leaves_nothing() {
-    let Some(provider) = provider(BUSYBOX_IMAGE, |_| {}) else { return };
+    let provider = provider(BUSYBOX_IMAGE, |_| {});
     let spec = Spec::new(Source::Empty).gpu("NoSuchModel".parse().unwrap());
     assert_eq!(provider.create(&spec).await.unwrap_err().kind(), ErrorKind::Unsupported);
     assert!(Provider::list(&provider).await.unwrap().iter().all(|info| info.id != *spec.get_id()));

@@ -26,7 +26,7 @@ async fn workspace(sshd: &Sshd, port: u16) -> SshWorkspace {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn passes_the_suite() {
-    let Some(sshd) = Sshd::start("") else { return };
+    let sshd = Sshd::start("");
     let suite = Suite::new(provider(&sshd, sshd.port)).parallel(8);
     conform(suite, "", &[], Some(Row { provider: "[ssh](docs/ssh.md)", against: "a real OpenSSH server" })).await;
     assert_eq!(sshd.workspaces(), 0);
@@ -40,7 +40,7 @@ fn meeting(count: usize) -> Command {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn sixty_four_commands_at_once_share_few_connections() {
-    let Some(sshd) = Sshd::start("") else { return };
+    let sshd = Sshd::start("");
     let (workspace, command) = (workspace(&sshd, sshd.port).await, meeting(64));
     assert!(
         try_join_all((0..64).map(|_| workspace.exec(&command)))
@@ -59,7 +59,7 @@ async fn sixty_four_commands_at_once_share_few_connections() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_server_that_allows_one_channel_is_enough() {
-    let Some(sshd) = Sshd::start("MaxSessions 1") else { return };
+    let sshd = Sshd::start("MaxSessions 1");
     let (workspace, command) = (workspace(&sshd, sshd.port).await, meeting(12));
     assert!(
         try_join_all((0..12).map(|_| workspace.exec(&command)))
@@ -73,7 +73,7 @@ async fn a_server_that_allows_one_channel_is_enough() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_stalled_reader_of_a_job_holds_up_nothing_and_loses_nothing() {
-    let Some(sshd) = Sshd::start("") else { return };
+    let sshd = Sshd::start("");
     let workspace = workspace(&sshd, sshd.port).await;
     let job = workspace.jobs().start(&"count".parse().unwrap(), &Command::new("seq").arg("3000000")).await.unwrap();
     job.wait().await.unwrap();
@@ -90,7 +90,7 @@ async fn a_stalled_reader_of_a_job_holds_up_nothing_and_loses_nothing() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_cut_stream_is_an_error_and_the_next_command_reconnects() {
-    let Some(sshd) = Sshd::start("") else { return };
+    let sshd = Sshd::start("");
     let relay = Relay::to(sshd.port);
     let workspace = workspace(&sshd, relay.port).await;
     let process = workspace.stream(&Command::shell("echo ran >>tally; echo ready; sleep 600")).await;
@@ -104,7 +104,7 @@ async fn a_cut_stream_is_an_error_and_the_next_command_reconnects() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_cut_fails_a_write_that_waits_for_room() {
-    let Some(sshd) = Sshd::start("") else { return };
+    let sshd = Sshd::start("");
     let relay = Relay::to(sshd.port);
     let workspace = workspace(&sshd, relay.port).await;
     let (mut stdin, _output, _handle) =
@@ -119,7 +119,7 @@ async fn a_cut_fails_a_write_that_waits_for_room() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_tunnel_is_half_closed_with_its_port_and_closed_with_its_connection() {
-    let Some(sshd) = Sshd::start("") else { return };
+    let sshd = Sshd::start("");
     let (relay, port) = (Relay::to(sshd.port), TcpListener::bind("127.0.0.1:0").await.unwrap());
     let workspace = workspace(&sshd, relay.port).await;
     let endpoint = workspace.ports().unwrap().endpoint(port.local_addr().unwrap().port()).await.unwrap();
@@ -142,7 +142,7 @@ async fn a_tunnel_is_half_closed_with_its_port_and_closed_with_its_connection() 
 
 #[tokio::test]
 async fn a_folder_that_is_not_ours_is_neither_used_nor_removed() {
-    let Some(sshd) = Sshd::start("") else { return };
+    let sshd = Sshd::start("");
     let (provider, spec) = (provider(&sshd, sshd.port), Spec::new(Source::Empty));
     let theirs = sshd.file(&format!("home/.sandfan/{}/state/run", spec.get_id()));
     std::fs::create_dir_all(&theirs).unwrap();
@@ -154,7 +154,7 @@ async fn a_folder_that_is_not_ours_is_neither_used_nor_removed() {
 /// The pieces reach from the first greeting, through the login and the first channel, to the last script.
 #[tokio::test(flavor = "multi_thread")]
 async fn a_create_ends_whichever_piece_is_cut() {
-    let Some(sshd) = Sshd::start("") else { return };
+    let sshd = Sshd::start("");
     for piece in 1..=20 {
         let relay = Relay::to(sshd.port);
         relay.cut_at(piece);

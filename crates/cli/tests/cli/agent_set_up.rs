@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use sandfan::agents::Agent;
-use sandfan_testkit::{BUSYBOX_IMAGE, GNU_IMAGE, Project, Ran, agent_program, docker, has_docker};
+use sandfan_testkit::{BUSYBOX_IMAGE, GNU_IMAGE, Project, Ran, agent_program, docker, require_docker};
 use serde_json::json;
 
 use crate::Sandfan;
@@ -73,8 +73,9 @@ done
 chmod -R a+rX ."#;
 
 #[test]
-fn hermes_is_installed_where_python_has_no_pip_for_a_virtual_environment() {
-    let Some(hermes) = agent_program("hermes").filter(|_| has_docker()) else { return };
+fn hermes_is_installed_in_a_container_where_python_has_no_pip_for_a_virtual_environment() {
+    require_docker();
+    let hermes = agent_program("hermes");
     let project = Project::new();
     project.sh(&format!("VENV={:?}{MAKE_INDEX}", hermes.parent().unwrap().join("..")));
     let inside = r#"! python3 -m venv /tmp/probe >/dev/null || exit 9
@@ -119,8 +120,8 @@ fn grok_cannot_be_held_to_a_list_of_tools() {
 }
 
 #[test]
-fn claude_code_in_a_sandbox_uses_the_model_service_that_the_user_chose() {
-    let Some(project) = project_on(BUSYBOX_IMAGE) else { return };
+fn claude_code_in_a_container_uses_the_model_service_that_the_user_chose() {
+    let project = project_on(BUSYBOX_IMAGE);
     let prints_names = r#"names=$(env | grep -oE "^(ANTHROPIC|AWS|CLOUD_ML|CLAUDE_CODE_USE)[A-Z_]*" | sort | xargs)
         echo "{\"type\":\"result\",\"subtype\":\"success\",\"result\":\"$names\"}""#;
     project.write("claude.sh", prints_names);

@@ -12,7 +12,7 @@ fn definition(name: &str, fields: &str) -> String {
 
 #[test]
 fn the_real_claude_code_is_held_to_a_definition() {
-    let Some(lab) = Lab::new() else { return };
+    let lab = Lab::new();
     let define = |path: &str, name, fields| lab.project.write(path, definition(name, fields));
     define("../home/.claude/agents/reader.md", "reader", "model: from-the-user");
     define(".claude/agents/team/any-name.md", "reader", "tools: Read, Grep\nmodel: claude-sonnet-4-6");
@@ -31,7 +31,7 @@ fn the_real_claude_code_is_held_to_a_definition() {
 
 #[test]
 fn the_real_claude_code_runs_the_hooks_of_a_definition() {
-    let Some(lab) = Lab::new() else { return };
+    let lab = Lab::new();
     let hooks = "hooks:\n  PreToolUse:\n    - matcher: Bash\n      hooks:\n        - type: command\n          \
                  command: touch asked; exit 2\n          timeout: 60";
     lab.project.write(".claude/agents/guarded.md", definition("guarded", hooks));
@@ -41,7 +41,7 @@ fn the_real_claude_code_runs_the_hooks_of_a_definition() {
 
 #[test]
 fn the_real_claude_code_gets_no_more_tools_than_it_would_give_the_file_itself() {
-    let Some(lab) = Lab::new() else { return };
+    let lab = Lab::new();
     let files = [
         ("foreign", "tools: ['Read', 'editor/openFile', 'tracker/*', 'library:lookup', default]"),
         ("denied", "tools: Grep, Bash\ndisallowedTools: Bash(git push *)"),

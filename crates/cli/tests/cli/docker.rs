@@ -9,7 +9,7 @@ use std::os::unix::process::CommandExt;
 
 use sandfan_testkit::{
     BUSYBOX_IMAGE, GNU_IMAGE, MODEL_SERVER, Project, Ran, Registry, Sshd, check_report_and_follow_up, claude_wheel,
-    docker, has_docker, reporting_task,
+    docker, reporting_task, require_docker,
 };
 use serde_json::json;
 
@@ -23,12 +23,13 @@ fn engine() -> String {
 }
 
 /// A project whose tasks run on that engine by default.
-pub(crate) fn project_on(image: &str) -> Option<Project> {
-    let project = has_docker().then(Project::new)?;
+pub(crate) fn project_on(image: &str) -> Project {
+    require_docker();
+    let project = Project::new();
     project.write("../home/.config/sandfan/config.toml", format!("[providers.docker]\nhost = '{}'\n", engine()));
     project.write("sandfan.toml", format!("[defaults]\nprovider = 'docker'\n[providers.docker]\nimage = '{image}'\n"));
     project.sh("commit_all config");
-    Some(project)
+    project
 }
 
 /// Asserts that the engine holds nothing of this project's runs. Other tests use it too.
@@ -63,7 +64,7 @@ impl Drop for Variant {
 
 #[test]
 fn one_plan_spans_three_backends_and_docker_builds_on_ssh() {
-    let (Some(project), Some(sshd)) = (project_on(GNU_IMAGE), Sshd::start("")) else { return };
+    let (project, sshd) = (project_on(GNU_IMAGE), Sshd::start(""));
     let tasks = r#"
         [[task]]
         id = "far"
@@ -90,8 +91,8 @@ fn one_plan_spans_three_backends_and_docker_builds_on_ssh() {
 }
 
 /// A project whose image has no agent, but can serve the scripted model and Claude Code's wheel.
-fn project_with_server(user: &str) -> Option<(Project, Variant)> {
-    let (project, wheel) = project_on(GNU_IMAGE).zip(claude_wheel())?;
+fn project_with_server(user: &str) -> (Project, Variant) {
+    let (project, wheel) = (project_on(GNU_IMAGE), claude_wheel());
     project.write("../model.py", MODEL_SERVER);
     let image = Variant(format!("sandfan-test:{}", sandfan::random_token(6)));
     docker(&format!(
@@ -103,19 +104,19 @@ fn project_with_server(user: &str) -> Option<(Project, Variant)> {
     let serve = "python3 /opt/model.py 8099 1 /opt/*.whl >/tmp/port 2>&1 & until [ -s /tmp/port ]; do sleep 0.1; done";
     let plan = format!("{}network = 'none'\nprepare = '! command -v claude && {{ {serve}; }}'\n", reporting_task(8099));
     project.write("../plan.toml", format!("{plan}[providers.docker]\nimage = '{}'\nuser = '{user}'\n", image.0));
-    Some((project, image))
+    (project, image)
 }
 
 #[test]
 fn claude_code_is_installed_as_root_reports_early_and_is_followed_up() {
-    let Some((project, _image)) = project_with_server("root") else { return };
+    let (project, _image) = project_with_server("root");
     check_report_and_follow_up(&project, "root", |args| project.run(args));
     assert_engine_tidy(&project);
 }
 
 #[test]
 fn an_agent_gets_its_own_credentials_alone_and_cannot_start_without_one() {
-    let Some(project) = project_on(BUSYBOX_IMAGE) else { return };
+    let project = project_on(BUSYBOX_IMAGE);
     let run = |keys: &str, variables: &[(&str, &str)]| {
         project.write("../plan.toml", format!("[[task]]\nid = 't'\nprompt = 'p'\n{keys}"));
         Ran::from(project.cli(&["run", "../plan.toml", "--json"]).envs(variables.iter().copied()))
@@ -143,7 +144,7 @@ fn an_agent_gets_its_own_credentials_alone_and_cannot_start_without_one() {
 
 #[test]
 fn reports_and_the_commit_under_review_reach_a_container_that_has_only_busybox() {
-    let Some(project) = project_on(BUSYBOX_IMAGE) else { return };
+    let project = project_on(BUSYBOX_IMAGE);
     crate::reports::check_bad_data(&project);
     crate::reports::check_against(&project);
     assert_engine_tidy(&project);
@@ -151,7 +152,7 @@ fn reports_and_the_commit_under_review_reach_a_container_that_has_only_busybox()
 
 #[test]
 fn a_private_image_is_pulled_once_with_the_users_login() {
-    let (Some(project), Some(registry)) = (project_on("unused"), Registry::start()) else { return };
+    let (project, registry) = (project_on("unused"), Registry::start());
     let image = Variant(format!("{}/private", registry.address));
     let tasks: String = (0..4).map(|n| TASK.replace("'t'", &format!("'t{n}'"))).collect();
     let run = |image: &str| project.plan(&format!("[providers.docker]\nimage = '{image}'\n{tasks}"), &[]);
@@ -177,7 +178,7 @@ fn a_private_image_is_pulled_once_with_the_users_login() {
 
 #[test]
 fn the_daemon_is_found_as_the_docker_cli_finds_it() {
-    let Some(project) = project_on(BUSYBOX_IMAGE) else { return };
+    let project = project_on(BUSYBOX_IMAGE);
     project.sh("rm -r ~/.config");
     let list = |variables: &[(&str, &str)]| {
         Ran::from(project.cli(&["ws", "ls", "--provider", "docker"]).envs(variables.iter().copied()))
@@ -219,7 +220,7 @@ fn a_denied_socket_says_how_to_get_access() {
 
 #[test]
 fn an_image_without_git_or_a_shell_is_named_with_the_fix() {
-    let Some(project) = project_on("unused") else { return };
+    let project = project_on("unused");
     for (damage, missing) in [("rm /usr/bin/git", "no `git`"), ("rm /bin/sh", "no /bin/sh")] {
         let image = Variant::new(damage);
         project
@@ -232,7 +233,7 @@ fn an_image_without_git_or_a_shell_is_named_with_the_fix() {
 
 #[test]
 fn running_out_of_memory_is_reported_as_such_and_the_work_is_saved() {
-    let Some(project) = project_on(GNU_IMAGE) else { return };
+    let project = project_on(GNU_IMAGE);
     let plan = "[[task]]\nid = 't'\nmemory = '128MiB'\nrun = 'echo x >x; python3 -c \"b\\\"x\\\" * 2**30\"'";
     assert_eq!(project.plan(plan, &[]).exits(1).tasks("error"), json!(["out of memory"]));
     assert_eq!(project.changed("agent/shell/t"), ["x"]);
@@ -241,7 +242,7 @@ fn running_out_of_memory_is_reported_as_such_and_the_work_is_saved() {
 
 #[test]
 fn a_sandbox_that_lies_harms_nothing_on_the_host() {
-    let Some(project) = project_on(BUSYBOX_IMAGE) else { return };
+    let project = project_on(BUSYBOX_IMAGE);
     let commit = |name| {
         format!(
             r#"blob=$(echo evil | git hash-object -w --stdin); inner=$(printf "100755 blob $blob\tx\n" | git mktree)
@@ -288,7 +289,7 @@ fn a_sandbox_that_lies_harms_nothing_on_the_host() {
 
 #[test]
 fn a_task_that_wrecks_its_container_is_saved_all_the_same() {
-    let Some(project) = project_on(BUSYBOX_IMAGE) else { return };
+    let project = project_on(BUSYBOX_IMAGE);
     let tasks = [
         ("full", "while (sleep 600 &); do :; done"),
         ("stuck", "exec 2>&-; while :; do (sleep 600 &) || exec sleep 600; done"),
@@ -305,7 +306,7 @@ fn a_task_that_wrecks_its_container_is_saved_all_the_same() {
 #[test]
 fn set_up_runs_once_for_all_tasks_and_later_runs() {
     for image in [GNU_IMAGE, BUSYBOX_IMAGE] {
-        let Some(project) = project_on(image) else { return };
+        let project = project_on(image);
         project.sh("echo \"include = ['.env']\" >>sandfan.toml");
         sandfan_testkit::check_shared_set_up(&project, |args| project.cli(args));
         assert_engine_tidy(&project);
@@ -314,7 +315,7 @@ fn set_up_runs_once_for_all_tasks_and_later_runs() {
 
 #[test]
 fn set_up_that_no_snapshot_can_stand_for_runs_in_each_workspace() {
-    let Some(project) = project_on(GNU_IMAGE) else { return };
+    let project = project_on(GNU_IMAGE);
     let task = |id, prepare| {
         format!("[[task]]\nid = '{id}'\nprepare = {prepare:?}\nrun = 'pgrep sleep -a | grep 77 || test -s made'\n")
     };
@@ -336,7 +337,7 @@ fn set_up_that_no_snapshot_can_stand_for_runs_in_each_workspace() {
 
 #[test]
 fn a_runner_that_is_killed_during_shared_set_up_leaves_nothing_after_resume() {
-    let Some(project) = project_on(BUSYBOX_IMAGE) else { return };
+    let project = project_on(BUSYBOX_IMAGE);
     project.write("../plan.toml", format!("{TASK}prepare = 'sleep 2; touch made'\n"));
     let mut runner = project.spawn(&["run", "../plan.toml"]);
     let scaffold = || project.sh("grep -ho 'ws-[0-9a-f-]*' .git/sandfan/workspaces/*.json 2>/dev/null || :");

@@ -1,6 +1,6 @@
 //! A task's git state and included files are its own. The conformance suite has what holds on every backend.
 
-use sandfan_testkit::{Project, left_out, wait_until};
+use sandfan_testkit::{Project, require, wait_until};
 use serde_json::json;
 
 use crate::{Sandfan, finish, on_worktrees_and_docker, task, until};
@@ -53,7 +53,7 @@ fn a_task_that_starts_late_sees_the_branches_as_they_were_when_the_run_began() {
 }
 
 #[test]
-fn included_links_become_private_copies_that_work() {
+fn included_links_become_private_copies_that_work_also_on_docker() {
     for project in on_worktrees_and_docker() {
         project.sh(
             r#"mkdir -p ../packages/pkg venv/bin; echo original >../packages/pkg/index.js; ln -s ../packages modules
@@ -70,11 +70,9 @@ fn included_links_become_private_copies_that_work() {
 }
 
 #[test]
-fn git_crypt_files_come_back_encrypted() {
+fn git_crypt_files_come_back_encrypted_also_on_docker() {
     for project in on_worktrees_and_docker() {
-        if project.command("git-crypt").arg("--version").output().is_err() {
-            return left_out("git-crypt").unwrap_or(());
-        }
+        require(project.command("git-crypt").arg("--version").output().is_ok(), "git-crypt");
         project.sh("git-crypt init; echo '*.key filter=git-crypt' >.gitattributes; echo old >old.key; commit_all keys");
         let work = "printf 'plain%s' text >new.key; git add -A; git commit -qm key; printf 'plain%s' text >loose.key";
         assert_eq!(project.plan(&task("t", work), &[]).exits(0).tasks("artifacts"), json!([[]]));

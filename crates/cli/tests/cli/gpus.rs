@@ -1,6 +1,6 @@
 //! GPUs on our own machines, sweeps, and what comes with them.
 
-use sandfan_testkit::{BUSYBOX_IMAGE, GNU_IMAGE, Project, Ran, Sshd, check_ssh_login, has_docker};
+use sandfan_testkit::{BUSYBOX_IMAGE, GNU_IMAGE, Project, Ran, Sshd, check_ssh_login, require_docker};
 use serde_json::json;
 
 use crate::{Sandfan, finish};
@@ -34,7 +34,7 @@ fn six_tasks_on_two_gpus_never_share_one_nor_do_two_runs() {
 
 #[test]
 fn an_ssh_host_lends_its_gpus_too() {
-    let (project, Some(sshd)) = (Project::new(), Sshd::start("")) else { return };
+    let (project, sshd) = (Project::new(), Sshd::start(""));
     std::fs::create_dir_all(project.home().join(".config/sandfan")).unwrap();
     std::fs::write(project.home().join(".config/sandfan/config.toml"), sshd.table(sshd.port) + "\ngpus = [0, 1]")
         .unwrap();
@@ -91,9 +91,7 @@ fn a_bad_matrix_or_glob_is_refused() {
 
 #[test]
 fn openssh_logs_in_to_a_container() {
-    if !has_docker() {
-        return;
-    }
+    require_docker();
     let project = Project::new();
     let with_workspace = |image: &str, check: &dyn Fn(Ran)| {
         project.write("sandfan.toml", format!("providers.docker.image = '{image}'"));

@@ -1,28 +1,48 @@
 //! `kill -9` at any point, on the backends that need no emulator.
 
-use sandfan_testkit::{BUSYBOX_IMAGE, Backend, Project, Sshd, check_kills, docker};
+use sandfan_testkit::{BUSYBOX_IMAGE, Backend, FEW_KILLS, MANY_KILLS, Project, Sshd, check_kills, docker};
 
 use crate::Sandfan;
 use crate::docker::project_on;
 
-fn on_this_machine(project: &Project, left: &dyn Fn() -> usize, seed: u64) {
+fn on_this_machine(project: &Project, left: &dyn Fn() -> usize, seed: u64, kills: usize) {
     let file = project.top().join("tally");
     let words = || std::fs::read_to_string(&file).unwrap_or_default().lines().map(Into::into).collect();
     let tally = format!("echo $word >>{file:?}");
-    check_kills(&Backend { project, cli: &|args| project.cli(args), tally: (&tally, &words), left }, seed);
+    check_kills(&Backend { project, cli: &|args| project.cli(args), tally: (&tally, &words), left }, seed, kills);
 }
 
 #[test]
 fn worktrees_survive_kills() {
-    on_this_machine(&Project::new(), &|| 0, 1);
+    on_worktrees(FEW_KILLS);
+}
+
+#[test]
+#[ignore = "long: scripts/test-long runs it"]
+fn worktrees_survive_many_kills() {
+    on_worktrees(MANY_KILLS);
+}
+
+fn on_worktrees(kills: usize) {
+    on_this_machine(&Project::new(), &|| 0, 1, kills);
 }
 
 #[test]
 fn ssh_survives_kills() {
-    let (Some(sshd), project) = (Sshd::start(""), Project::new()) else { return };
+    on_ssh(FEW_KILLS);
+}
+
+#[test]
+#[ignore = "long: scripts/test-long runs it"]
+fn ssh_survives_many_kills() {
+    on_ssh(MANY_KILLS);
+}
+
+fn on_ssh(kills: usize) {
+    let (sshd, project) = (Sshd::start(""), Project::new());
     project
         .write("../home/.config/sandfan/config.toml", format!("defaults.provider = 'lab'\n{}", sshd.table(sshd.port)));
-    on_this_machine(&project, &|| sshd.workspaces(), 2);
+    on_this_machine(&project, &|| sshd.workspaces(), 2, kills);
 }
 
 /// A container that notes what is sent to its port, until this is dropped.
@@ -36,7 +56,17 @@ impl Drop for Listener {
 
 #[test]
 fn docker_survives_kills() {
-    let Some(project) = project_on(BUSYBOX_IMAGE) else { return };
+    on_docker(FEW_KILLS);
+}
+
+#[test]
+#[ignore = "long: scripts/test-long runs it"]
+fn docker_survives_many_kills() {
+    on_docker(MANY_KILLS);
+}
+
+fn on_docker(kills: usize) {
+    let project = project_on(BUSYBOX_IMAGE);
     let listener = Listener(docker(&format!("docker run -d {BUSYBOX_IMAGE} busybox httpd -f -vv -p 8080")));
     let address = docker(&format!(
         "docker inspect -f '{{{{range .NetworkSettings.Networks}}}}{{{{.IPAddress}}}}{{{{end}}}}' {}",
@@ -54,5 +84,6 @@ fn docker_survives_kills() {
     check_kills(
         &Backend { project: &project, cli: &|args| project.cli(args), tally: (&tally, &words), left: &left },
         3,
+        kills,
     );
 }

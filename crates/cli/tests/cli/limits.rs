@@ -21,14 +21,14 @@ fn assert_stopped(lab: &Lab, ran: &Ran, reasons: &[&str]) {
 
 #[test]
 fn a_looping_agent_is_stopped_at_max_turns_with_its_work_saved() {
-    let Some(lab) = Lab::new() else { return };
+    let lab = Lab::new();
     let ran = lab.plan(&tasks(&["claude", "codex", "hermes"], "loop forever"), &["--max-turns", "3"]).exits(1);
     assert_stopped(&lab, &ran, &["turns", "max_turns", "max_turns"]);
 }
 
 #[test]
 fn a_looping_agent_is_stopped_by_cost_time_and_silence_with_its_work_saved() {
-    let Some(lab) = Lab::new() else { return };
+    let lab = Lab::new();
     let plan = format!(
         "[defaults]\n{CLAUDE}prompt = 'loop forever'\n[[task]]\nid = 'cost'\nmax_cost = 0.002\n[[task]]\nid = 'time'\ntimeout = '30s'
         [[task]]\nid = 'silence'\nprompt = 'perform <<echo >loop.txt; sleep 100>>'\nidle_timeout = '25s'"
@@ -43,7 +43,7 @@ fn a_looping_agent_is_stopped_by_cost_time_and_silence_with_its_work_saved() {
 
 #[test]
 fn a_runs_budget_holds_across_tasks_and_what_one_leaves_goes_to_the_others() {
-    let Some(lab) = Lab::new() else { return };
+    let lab = Lab::new();
     let plan = format!(
         "max_cost = 0.012\n[defaults]\n{CLAUDE}prompt = 'loop forever'\n[[task]]\nid = 'a'\n[[task]]\nid = 'b'
         [[task]]\nid = 'cheap'\nprompt = 'hello'\n[[task]]\nid = 'late'\ncollect = ['a', 'b', 'cheap']"
@@ -57,7 +57,7 @@ fn a_runs_budget_holds_across_tasks_and_what_one_leaves_goes_to_the_others() {
 
 #[test]
 fn a_rate_limited_agent_says_until_when_and_the_wait_counts_against_no_timeout() {
-    let Some(lab) = Lab::new() else { return };
+    let lab = Lab::new();
     // The server asks for 20 seconds, and it takes two starts of the agent besides.
     let plan = format!(
         "[[task]]\nid = 't'\n{CLAUDE}prompt = 'be limited, and create one.txt'\ntimeout = '20s'\nidle_timeout = '19s'"

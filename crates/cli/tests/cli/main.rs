@@ -111,9 +111,9 @@ fn script(project: &Project, script: &str) -> String {
     project.sh(&format!("PATH={}:$PATH\n{script}", SANDFAN.trim_end_matches("/sandfan")))
 }
 
-/// A project on worktrees, and one on Docker if there is an engine.
-fn on_worktrees_and_docker() -> impl Iterator<Item = Project> {
-    [Project::new()].into_iter().chain(docker::project_on(sandfan_testkit::GNU_IMAGE))
+/// A project on worktrees, and one on Docker.
+fn on_worktrees_and_docker() -> [Project; 2] {
+    [Project::new(), docker::project_on(sandfan_testkit::GNU_IMAGE)]
 }
 
 /// Kills the runner that `command` starts, once each of `files` is there beside the repository.

@@ -90,10 +90,20 @@ fn run_beside_the_user(project: &Project, random: &mut Rng, scripts: &[[String; 
 }
 
 #[test]
-fn random_git_commands_leave_the_user_alone_and_merge_as_plain_git_would() {
+fn random_git_commands_leave_the_user_alone_and_merge_as_plain_git_would_also_on_docker() {
+    compare_with_plain_git(0..1);
+}
+
+#[test]
+#[ignore = "long: scripts/test-long runs it"]
+fn more_random_git_commands_also_on_docker() {
+    compare_with_plain_git(1..SEEDS);
+}
+
+fn compare_with_plain_git(seeds: std::ops::Range<u64>) {
     let chosen = std::env::var("SANDFAN_SEED").map(|seed| seed.parse().unwrap());
-    for seed in chosen.map_or(0..SEEDS, |seed: u64| seed..seed + 1) {
-        let Some(project) = project_on(GNU_IMAGE) else { return };
+    for seed in chosen.map_or(seeds, |seed: u64| seed..seed + 1) {
+        let project = project_on(GNU_IMAGE);
         project.sh("git config --global user.name Me; git config --global user.email me@example.invalid
             git tag v1; git update-ref refs/remotes/origin/main HEAD; echo unpushed >mine; commit_all unpushed
             cp -a . ../at-the-start; echo early >README; git stash -q");

@@ -95,20 +95,20 @@ fn on_a_worktree() {
 
 #[test]
 fn in_a_container() {
-    crate::docker::project_on(GNU_IMAGE).inspect(|project| exercise(project, "docker"));
+    exercise(&crate::docker::project_on(GNU_IMAGE), "docker");
 }
 
 #[test]
 fn over_ssh() {
-    let (Some(sshd), project) = (Sshd::start(""), Project::new()) else { return };
+    let (sshd, project) = (Sshd::start(""), Project::new());
     project.write("sandfan.toml", sshd.table(sshd.port));
     exercise(&project, "lab");
 }
 
 #[cfg(target_os = "linux")]
 #[test]
-fn a_tunnel_outlasts_a_shortage_of_descriptors() {
-    let (Some(sshd), project) = (Sshd::start(""), Project::new()) else { return };
+fn an_ssh_tunnel_outlasts_a_shortage_of_descriptors() {
+    let (sshd, project) = (Sshd::start(""), Project::new());
     project.write("sandfan.toml", sshd.table(sshd.port));
     project.run(&["ws", "create", "--provider", "lab", "--name", "w"]).exits(0);
     let _discard = Discard(&project);

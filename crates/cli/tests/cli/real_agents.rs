@@ -18,14 +18,14 @@ pub(crate) struct Lab {
 }
 
 impl Lab {
-    pub(crate) fn new() -> Option<Self> {
+    pub(crate) fn new() -> Self {
         Self::with(1, "dummy-key")
     }
 
-    fn with(at_once: usize, key: &'static str) -> Option<Self> {
+    fn with(at_once: usize, key: &'static str) -> Self {
         let project = Project::new();
         for name in AGENTS {
-            project.sh(&format!("mkdir -p ../bin; ln -s {:?} ../bin/", agent_program(name)?));
+            project.sh(&format!("mkdir -p ../bin; ln -s {:?} ../bin/", agent_program(name)));
         }
         let server = ModelServer::start(at_once);
         let url = format!("http://127.0.0.1:{}/v1", server.port);
@@ -40,7 +40,7 @@ impl Lab {
              security: {{tirith_enabled: false, allow_lazy_installs: false}}\nmodel_catalog: {{enabled: false}}\n"
         );
         project.write("../home/.hermes/config.yaml", hermes);
-        Some(Self { project, server, key })
+        Self { project, server, key }
     }
 
     fn cli(&self, args: &[&str]) -> Command {
@@ -69,7 +69,7 @@ pub(crate) fn tasks(agents: &[&str], prompt: &str) -> String {
 
 #[test]
 fn three_agents_run_side_by_side_and_each_is_followed_up_in_its_own_conversation() {
-    let Some(lab) = Lab::with(3, "dummy-key") else { return };
+    let lab = Lab::with(3, "dummy-key");
     let prompt = format!("create AGENT.txt\n{}", "and then some more words ".repeat(6000));
     let ran = lab.plan(&tasks(&AGENTS, &prompt), &[]).exits(0);
     assert_eq!(ran.tasks("result"), json!(AGENTS.map(|name| format!("Created {name}.txt."))));
@@ -98,7 +98,7 @@ fn three_agents_run_side_by_side_and_each_is_followed_up_in_its_own_conversation
 
 #[test]
 fn a_401_fails_each_agent_with_that_reason_and_its_other_tasks_do_not_start() {
-    let Some(lab) = Lab::with(1, "wrong-key") else { return };
+    let lab = Lab::with(1, "wrong-key");
     let later = "[[task]]\nid = 'later'\nagent = 'claude'\nprompt = 'p'\n[[task]]\nid = 'shell'\nrun = 'true'";
     let ran = lab.plan(&(tasks(&AGENTS, "create one.txt") + later), &["-j", "1"]).exits(1);
     assert_eq!(ran.tasks("status"), json!(["failed", "failed", "failed", "skipped", "succeeded"]));
@@ -109,7 +109,7 @@ fn a_401_fails_each_agent_with_that_reason_and_its_other_tasks_do_not_start() {
 
 #[test]
 fn each_agent_can_report_and_hears_a_message_sent_while_it_works() {
-    let Some(lab) = Lab::new() else { return };
+    let lab = Lab::new();
     // Codex uses the user's login shell. Where that is not bash, the model needs the folder that its prompt names.
     let line = r#"[ -n "$BASH_VERSION" ] || PATH=$PATH:$SANDFAN_PREFIX/bin
         sandfan-report report --title AGENT --body b; until [ -e "$TOP/go" ]; do sleep 0.1; done"#;
@@ -130,7 +130,7 @@ fn each_agent_can_report_and_hears_a_message_sent_while_it_works() {
 
 #[test]
 fn any_program_that_speaks_acp_is_an_agent() {
-    let Some(lab) = Lab::new() else { return };
+    let lab = Lab::new();
     let table = "[agents.mine]\ncommand = ['hermes', 'acp']\nprotocol = 'acp'\n";
     let ran = lab.plan(&(tasks(&["mine"], "create one.txt") + table), &[]).exits(0);
     assert_eq!(
@@ -141,7 +141,7 @@ fn any_program_that_speaks_acp_is_an_agent() {
 
 #[test]
 fn a_message_that_claude_code_had_not_read_when_it_was_stopped_is_not_lost_in_silence() {
-    let Some(lab) = Lab::new() else { return };
+    let lab = Lab::new();
     // A masked value that is also a word of the agent's protocol must not keep us from reading it.
     lab.plan(
         &(tasks(&["claude"], "perform <<touch $TOP/begun; sleep 100>>") + "env.SORT_KEY = 'result'"),
@@ -158,7 +158,7 @@ fn a_message_that_claude_code_had_not_read_when_it_was_stopped_is_not_lost_in_si
 
 #[test]
 fn agents_that_read_stdin_end_without_their_runner_and_are_collected() {
-    let Some(lab) = Lab::new() else { return };
+    let lab = Lab::new();
     let prompt = format!("perform <<echo ran | tee -a ran; touch {}/AGENT; sleep 3>>", lab.project.top().display());
     lab.project.write("../plan.toml", format!("max_cost = 1\n{}", tasks(&["claude"], &prompt)));
     crate::kill_after(&lab.project, lab.cli(&["run", "../plan.toml"]), &["claude"]);
@@ -177,7 +177,7 @@ fn agents_that_read_stdin_end_without_their_runner_and_are_collected() {
 
 #[test]
 fn claude_code_is_waited_for_until_its_background_subagent_has_finished() {
-    let Some(lab) = Lab::new() else { return };
+    let lab = Lab::new();
     // It takes longer than an agent may outlive its result.
     let line = "touch $TOP/begun; sleep 15; echo late >late.txt";
     let tasks = tasks(&["claude"], &format!("delegate <<{line}>>"));

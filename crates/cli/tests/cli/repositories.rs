@@ -1,7 +1,7 @@
 //! Repositories as people really have them.
 
 use sandfan::{Progress, Source, Spec};
-use sandfan_testkit::{Project, Ran, left_out};
+use sandfan_testkit::{Project, Ran, require};
 use serde_json::json;
 
 use crate::Sandfan;
@@ -147,9 +147,7 @@ fn a_filter_that_cannot_travel_earns_a_warning() {
 #[test]
 fn lfs_content_arrives_unless_turned_off_or_the_program_is_missing() {
     let project = Project::new();
-    if project.sh("command -v git-lfs || :").is_empty() {
-        return left_out("git-lfs").unwrap_or_default();
-    }
+    require(!project.sh("command -v git-lfs || :").is_empty(), "git-lfs");
     project.sh(
         "git lfs install --skip-repo; git lfs track '*.big'; echo content >a.big; commit_all lfs; rm -r .git/hooks",
     );
@@ -188,6 +186,7 @@ fn little_history_travels_unless_more_is_asked_for() {
 }
 
 #[test]
+#[ignore = "long: scripts/test-long runs it"]
 fn a_small_pack_that_holds_a_huge_file_is_refused() {
     let project = Project::new();
     let bomb =

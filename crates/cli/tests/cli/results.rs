@@ -12,7 +12,7 @@ fn artifacts(ran: &Ran, task: usize) -> String {
 }
 
 #[test]
-fn work_off_the_branch_comes_back_and_work_that_is_half_done_fails() {
+fn work_off_the_branch_comes_back_and_work_that_is_half_done_fails_also_on_docker() {
     for project in on_worktrees_and_docker() {
         let conflict = "git switch -qc side; echo a >README; git commit -qam a; git switch -q main; echo b >README; git commit -qam b";
         let plan =
@@ -56,7 +56,7 @@ fn an_ignored_file_that_is_put_in_a_kept_workspace_by_hand_comes_back() {
 }
 
 #[test]
-fn a_task_that_starts_from_an_older_commit_undoes_nothing() {
+fn a_task_that_starts_from_an_older_commit_undoes_nothing_also_on_docker() {
     for project in on_worktrees_and_docker() {
         project.sh("git update-ref refs/remotes/origin/main HEAD; touch mine; commit_all unpushed");
         let plan = task("switched", "git switch -qc fix origin/main; touch a")

@@ -85,9 +85,7 @@ fn a_torn_last_line_loses_nothing() {
 #[test]
 fn a_full_disk_loses_nothing_and_the_run_goes_on_once_there_is_room() {
     let project = Project::new();
-    if !project.command("bwrap").args(["--dev-bind", "/", "/", "true"]).status().is_ok_and(|status| status.success()) {
-        return sandfan_testkit::left_out("bubblewrap, for a small disk").unwrap_or(());
-    }
+
     let fill = format!(
         "seq 50000 >work; head -c 9000000 /dev/zero >{:?}; printf %50000s . | tr ' ' '\\0'",
         project.top().join("small/filler")

@@ -29,22 +29,32 @@ fn eight_tasks_give_eight_branches_and_leave_a_large_dirty_checkout_alone() {
 
 #[test]
 fn two_runners_at_once_lose_no_task() {
+    run_two_at_once(24);
+}
+
+#[test]
+#[ignore = "long: scripts/test-long runs it"]
+fn two_runners_at_once_lose_none_of_320_tasks() {
+    run_two_at_once(160);
+}
+
+fn run_two_at_once(tasks_each: usize) {
     let project = Project::new();
     project
         .sh("git clone -q --bare . ../origin; git remote add origin ../origin; git fetch -q; touch .git/config.lock");
     let runners = ["a", "b"].map(|side| {
         let plan: String =
-            (0..160).map(|n| format!("[[task]]\nid = '{side}{n}'\nrun = 'echo {n} >{side}{n}'\n")).collect();
+            (0..tasks_each).map(|n| format!("[[task]]\nid = '{side}{n}'\nrun = 'echo {n} >{side}{n}'\n")).collect();
         project.write(&format!("../{side}.toml"), plan);
         project.spawn(&["run", &format!("../{side}.toml"), "-j", "32", "--base", "origin/main", "--json"])
     });
     std::thread::scope(|scope| {
         runners.map(|runner| scope.spawn(|| finish(runner).exits(0))).map(|ran| ran.join().unwrap())
     });
-    assert_eq!(project.branches().len(), 320);
+    assert_eq!(project.branches().len(), 2 * tasks_each);
     assert_eq!(
         project.sh("git fsck --no-dangling; git log --all --not main --format= --name-only | sort -u | wc -l"),
-        "320"
+        (2 * tasks_each).to_string()
     );
     project.assert_tidy();
 }

@@ -32,7 +32,7 @@ fn run(project: &Project) -> Ran {
 
 #[test]
 fn cutting_the_connection_loses_no_byte_and_reruns_nothing() {
-    let (Some(sshd), project) = (Sshd::start(""), Project::new()) else { return };
+    let (sshd, project) = (Sshd::start(""), Project::new());
     let (relay, done) = (Relay::to(sshd.port), project.top().join("done"));
     let count = format!(
         "echo ran >>tally; n=0; until [ -e {done:?} ]; do seq $((n + 1)) $((n += 5000)); sleep 0.05; done; echo $n >last; exit 3"
@@ -64,7 +64,7 @@ fn cutting_the_connection_loses_no_byte_and_reruns_nothing() {
 
 #[test]
 fn cuts_at_any_moment_cost_nothing() {
-    let (Some(sshd), project) = (Sshd::start(""), Project::new()) else { return };
+    let (sshd, project) = (Sshd::start(""), Project::new());
     let (relay, tally) = (Relay::to(sshd.port), project.top().join("tally"));
     let task = |n| format!("[[task]]\nid = 't{n}'\nprovider = 'lab'\nrun = 'echo {n} | tee -a {tally:?} x'\n");
     project.write("../plan.toml", sshd.table(relay.port) + &(0..12).map(task).collect::<String>());
@@ -87,7 +87,7 @@ fn cuts_at_any_moment_cost_nothing() {
 
 #[test]
 fn jump_hosts_and_proxy_commands_come_from_the_users_config() {
-    let (Some(sshd), Some(jump), project) = (Sshd::start(""), Sshd::start(""), Project::new()) else { return };
+    let (sshd, jump, project) = (Sshd::start(""), Sshd::start(""), Project::new());
     let known = format!("jump {}{}", jump.read("host_key.pub"), sshd.read("known_hosts"));
     let gate = format!("Host gate\nHostName 127.0.0.1\nPort {}\nHostKeyAlias jump\n{}", jump.port, with_key(&jump));
     let through_ssh = "ProxyCommand ssh -F %d/.ssh/config -o UserKnownHostsFile=%d/.ssh/known_hosts -W %h:%p gate";
@@ -110,7 +110,7 @@ fn jump_hosts_and_proxy_commands_come_from_the_users_config() {
 
 #[test]
 fn a_key_with_a_passphrase_works_through_the_agent() {
-    let (Some(sshd), project) = (Sshd::start(""), Project::new()) else { return };
+    let (sshd, project) = (Sshd::start(""), Project::new());
     configure(&project, &sshd, "");
     let authorized = sshd.file("authorized_keys");
     project.sh(&format!("cd ~/.ssh; ssh-keygen -q -t rsa -b 2048 -N '' -f plain; cp plain.pub {authorized:?}; cp plain id_rsa; ssh-keygen -q -p -N phrase -f id_rsa"));
@@ -126,7 +126,7 @@ fn a_key_with_a_passphrase_works_through_the_agent() {
 
 #[test]
 fn host_keys_are_strict() {
-    let (Some(sshd), project) = (Sshd::start(""), Project::new()) else { return };
+    let (sshd, project) = (Sshd::start(""), Project::new());
     configure(&project, &sshd, &with_key(&sshd));
     let (host, key, other) = (format!("[127.0.0.1]:{}", sshd.port), sshd.read("host_key.pub"), sshd.read("key.pub"));
     let with = |known: String| {
@@ -163,7 +163,7 @@ fn host_keys_are_strict() {
 
 #[test]
 fn each_way_to_fail_has_its_own_message_and_leaves_nothing() {
-    let (Some(sshd), project) = (Sshd::start(""), Project::new()) else { return };
+    let (sshd, project) = (Sshd::start(""), Project::new());
     let plan = |table: String| project.plan(&(table + TASK), &[]).exits(2);
     plan(sshd.table(sshd.port).replace("/key", "/host_key")).says(["refused the login", "host_key"]);
     assert_eq!(sshd.read("log").matches("authenticating user").count(), 1, "a refused login is not repeated");

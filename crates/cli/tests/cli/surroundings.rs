@@ -8,7 +8,7 @@ use serde_json::json;
 use crate::{Sandfan, on_worktrees_and_docker, script, task};
 
 #[test]
-fn a_typed_task_runs_in_the_folder_where_it_was_typed_and_the_roots_lines_at_the_root() {
+fn a_typed_task_runs_in_the_folder_where_it_was_typed_and_the_roots_lines_at_the_root_also_on_docker() {
     for project in on_worktrees_and_docker() {
         project.sh(r#"mkdir -p 'pkg/a b'; touch 'pkg/a b/here'
             { echo '[defaults]'; echo "verify = 'test -e README'"; sed 1d sandfan.toml 2>/dev/null || :; } >new

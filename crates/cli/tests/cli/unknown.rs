@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process};
-use sandfan_testkit::{Project, Ran, left_out, wait_until};
+use sandfan_testkit::{Project, Ran, wait_until};
 use serde_json::json;
 
 use crate::{SANDFAN, Sandfan, finish, orphan, task, until};
@@ -12,15 +12,12 @@ fn busy() -> String {
     task("t", &format!("echo precious >work; touch $TOP/started; {}", until("go")))
 }
 
-/// Runs a script in a namespace in which the repository is on a disk of 8 MiB. `None` if there are no namespaces.
-fn on_a_small_disk(project: &Project, script: &str) -> Option<String> {
-    if !project.command("unshare").args(["-rm", "true"]).status().is_ok_and(|status| status.success()) {
-        return left_out("user namespaces");
-    }
+/// Runs a script in a namespace in which the repository is on a disk of 8 MiB.
+fn on_a_small_disk(project: &Project, script: &str) -> String {
     let mount = "mkdir ../small; mount -t tmpfs -o size=8m small ../small; cp -a . ../small/repo; cd ../small/repo";
     let mut unshare = project.command("unshare");
     unshare.args(["-rm", "sh", "-ec", &format!("{mount}\n{script}")]).env("SANDFAN", SANDFAN);
-    Some(Ran::from(&mut unshare).exits(0).stdout())
+    Ran::from(&mut unshare).exits(0).stdout()
 }
 
 #[test]
@@ -117,17 +114,17 @@ fn a_task_whose_disk_was_full_succeeds_only_with_a_whole_log() {
     project.write("../plan.toml", task("t", work));
     let script = r#"if "$SANDFAN" run $TOP/plan.toml >/dev/null; then "$SANDFAN" logs t --raw | wc -l; else echo failed; fi
         git diff --name-only main agent/shell/t"#;
-    let Some(said) = on_a_small_disk(&project, script) else { return };
+    let said = on_a_small_disk(&project, script);
     assert!(["60000\nwork\n", "failed\nwork\n"].contains(&said.as_str()), "{said}");
 }
 
 #[test]
-fn a_copy_that_does_not_fit_leaves_the_old_file_on_either_side() {
+fn a_copy_to_a_full_disk_leaves_the_old_file_on_either_side() {
     let script = r#"head -c 9000000 /dev/urandom >$TOP/large; echo old >old
         "$SANDFAN" ws create --name near >/dev/null; "$SANDFAN" ws cp $TOP/large near:README && exit 1
         "$SANDFAN" ws cp near:$TOP/large old && exit 1
         "$SANDFAN" ws cp near:README -; cat old; "$SANDFAN" ws diff near"#;
-    let Some(said) = on_a_small_disk(&Project::new(), script) else { return };
+    let said = on_a_small_disk(&Project::new(), script);
     assert_eq!(said, "hello\nold\n");
 }
 

@@ -56,9 +56,7 @@ async fn passes_the_life_cycle_checks_although_search_lags() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn the_sdk_drives_every_call_of_ours_and_requests_and_replies_fit_its_models() {
-    let (Some(sdk), theirs) = (Sdk::find("with_daytona"), rig!(Daytona, recording_a_paid_plan)) else {
-        return;
-    };
+    let (sdk, theirs) = (Sdk::find("with_daytona"), rig!(Daytona, recording_a_paid_plan));
     sdk.call(&theirs.cloud, "tour");
     sdk.call(&theirs.cloud, "validate_replies");
     let awkward = rig!(Daytona, |options| {

@@ -66,7 +66,7 @@ async fn the_sdk_drives_every_call_of_ours_and_requests_and_replies_fit_its_mode
             (options.record, options.quirks) = (true, vec![name.into()]);
         }
     };
-    let (Some(sdk), theirs) = (Sdk::find("with_e2b"), rig!(E2b, recording("team-features"))) else { return };
+    let (sdk, theirs) = (Sdk::find("with_e2b"), rig!(E2b, recording("team-features")));
     sdk.call(&theirs.cloud, "tour");
     sdk.call(&theirs.cloud, "validate_replies");
     let hobby = rig!(E2b, |options| options.record = true);
@@ -240,7 +240,7 @@ async fn a_paused_sandbox_waits_for_room_and_resumes_from_its_disk_if_it_must() 
 
 #[test]
 fn claude_code_is_installed_reports_early_and_is_followed_up() {
-    let Some(model) = sandfan_testkit::claude_wheel().map(|_| sandfan_testkit::ModelServer::start(1)) else { return };
+    let model = sandfan_testkit::ModelServer::start(1);
     let rig = rig!(E2b, |options| options.reach = vec![model.port]);
     rig.plan("", &sandfan_testkit::reporting_task(model.port), &[]);
     sandfan_testkit::check_report_and_follow_up(&rig.project, "user", |args| rig.run(args));

@@ -28,6 +28,8 @@ pub(crate) struct Facts {
 macro_rules! every_cloud {
     ($facts:expr) => {
         every_cloud!($facts;
+            ten_tasks_survive_one_fault_in_ten,
+            #[ignore = "long: scripts/test-long runs it"]
             fifty_tasks_survive_one_fault_in_ten,
             a_missing_or_wrong_key_is_named_before_any_task_starts,
             a_repository_cannot_choose_where_the_key_goes,
@@ -43,6 +45,8 @@ macro_rules! every_cloud {
             a_workspace_by_hand_is_reached_from_other_processes,
             a_workspace_that_does_not_open_is_not_destroyed_unasked,
             survives_kills,
+            #[ignore = "long: scripts/test-long runs it"]
+            survives_many_kills,
             set_up_is_shared_where_there_are_snapshots,
             gc_removes_exactly_the_dead_runners_sandboxes,
             a_whole_task_runs_over_tls,
@@ -50,7 +54,8 @@ macro_rules! every_cloud {
             a_bug_report_has_the_shape_of_a_failure_and_nothing_of_the_account,
         );
     };
-    ($facts:expr; $($name:ident,)*) => {$(
+    ($facts:expr; $($(#[$attribute:meta])* $name:ident,)*) => {$(
+        $(#[$attribute])*
         #[tokio::test(flavor = "multi_thread")]
         async fn $name() {
             $crate::every::$name($facts).await;
@@ -62,25 +67,37 @@ fn tasks(count: usize, run: &str) -> String {
     (0..count).map(|number| format!("[[task]]\nid = 't{number}'\nrun = '''{run}'''\n")).collect()
 }
 
+pub(crate) async fn ten_tasks_survive_one_fault_in_ten(facts: Facts) {
+    let (faults, requests) = survive_one_fault_in_ten(facts, 10);
+    assert!(faults > 0, "none of {requests} requests met a fault");
+}
+
 pub(crate) async fn fifty_tasks_survive_one_fault_in_ten(facts: Facts) {
+    let (faults, requests) = survive_one_fault_in_ten(facts, 50);
+    assert!(faults * 100 / requests >= 7, "{faults} of {requests} requests met a fault");
+}
+
+/// Returns how many faults and how many requests there were.
+fn survive_one_fault_in_ten(facts: Facts, count: usize) -> (u64, u64) {
     let rig = rig!(facts.vendor, |options| {
         options.lift_limits();
         (options.fault_rate, options.seed) = (0.1, 7);
     });
     let run =
         r#"echo ran >>ran; for part in 1 2 3; do seq 20000; printf '\377\000%s' "$SANDFAN_TASK"; sleep 0.2; done"#;
-    let ran = Ran::from(&mut rig.plan("creates_per_second = 50", &tasks(50, run), &["-j", "25"])).exits(0);
-    assert_eq!(ran.tasks("status"), json!(vec!["succeeded"; 50]));
+    let ran = Ran::from(&mut rig.plan("creates_per_second = 50", &tasks(count, run), &["-j", "25"])).exits(0);
+    assert_eq!(ran.tasks("status"), json!(vec!["succeeded"; count]));
     let numbers: String = (1..=20000).map(|number| format!("{number}\n")).collect();
-    for task in (0..50).map(|number| format!("t{number}")) {
+    for task in (0..count).map(|number| format!("t{number}")) {
         let expected = [numbers.as_bytes(), b"\xff\0", task.as_bytes()].concat().repeat(3);
         assert!(rig.run(&["logs", &task, "--raw"]).0.stdout == expected, "the log of {task} differs");
         assert_eq!(rig.project.sh(&format!("git show agent/shell/{task}:ran")), "ran");
     }
     let traffic = rig.cloud.traffic();
     println!("{traffic:?}");
-    assert!(traffic.faults * 100 / traffic.requests >= 7 && traffic.created == 50, "{traffic:?}");
+    assert_eq!(traffic.created, count as u64);
     rig.assert_empty();
+    (traffic.faults, traffic.requests)
 }
 
 pub(crate) async fn a_missing_or_wrong_key_is_named_before_any_task_starts(facts: Facts) {
@@ -261,6 +278,14 @@ pub(crate) async fn a_workspace_that_does_not_open_is_not_destroyed_unasked(fact
 }
 
 pub(crate) async fn survives_kills(facts: Facts) {
+    survive_kills(facts, sandfan_testkit::FEW_KILLS);
+}
+
+pub(crate) async fn survives_many_kills(facts: Facts) {
+    survive_kills(facts, sandfan_testkit::MANY_KILLS);
+}
+
+fn survive_kills(facts: Facts, kills: usize) {
     let rig = rig!(facts.vendor, |options| {
         options.lift_limits();
         options.record = true;
@@ -273,7 +298,7 @@ pub(crate) async fn survives_kills(facts: Facts) {
     let listed = || rig.run(&["ws", "ls", "--json"]).exits(0).json()["workspaces"].as_array().unwrap().len();
     let left = || rig.cloud.sandboxes().len() + listed();
     let backend = Backend { project: &rig.project, cli: &|args| rig.cli(args), tally: (&tally, &words), left: &left };
-    check_kills(&backend, 4 + facts.vendor as u64);
+    check_kills(&backend, 4 + facts.vendor as u64, kills);
 }
 
 pub(crate) async fn gc_removes_exactly_the_dead_runners_sandboxes(facts: Facts) {

@@ -20,17 +20,14 @@ use sandfan_conformance::Suite;
 use sandfan_emulators::{Emulator, Options, Vendor};
 use sandfan_testkit::{Project, Ran, Row, cloud_table, conform, emulate};
 
-/// Makes a [`Rig`], or ends a test that this machine cannot run.
+/// Makes a [`Rig`], with the vendor's usual options unless they are adjusted.
 #[macro_export]
 macro_rules! rig {
     ($vendor:expr) => {
-        $crate::rig!($vendor, |_| {})
+        $crate::Rig::new($vendor, |_| {})
     };
     ($vendor:expr, $adjust:expr) => {
-        match $crate::Rig::new($vendor, $adjust) {
-            Some(rig) => rig,
-            None => return,
-        }
+        $crate::Rig::new($vendor, $adjust)
     };
 }
 
@@ -42,9 +39,9 @@ struct Rig {
 }
 
 impl Rig {
-    fn new(vendor: Vendor, adjust: impl FnOnce(&mut Options)) -> Option<Self> {
+    fn new(vendor: Vendor, adjust: impl FnOnce(&mut Options)) -> Self {
         let kind = vendor.to_possible_value().unwrap().get_name().to_owned();
-        Some(Self { cloud: emulate(vendor, adjust)?, project: Project::new(), kind })
+        Self { cloud: emulate(vendor, adjust), project: Project::new(), kind }
     }
 
     /// A provider that has seen nothing yet, as in a new process, with these further keys.

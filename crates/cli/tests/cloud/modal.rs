@@ -7,7 +7,7 @@ use sandfan::{Command, ErrorKind, Network, Provider, Workspace};
 use sandfan_conformance::Suite;
 use sandfan_emulators::Fault;
 use sandfan_emulators::Vendor::Modal;
-use sandfan_testkit::{Ran, Sdk, check_ssh_login, left_out, wait_until};
+use sandfan_testkit::{Ran, Sdk, check_ssh_login, require, wait_until};
 use serde_json::json;
 
 use crate::every::{Facts, use_everything};
@@ -37,7 +37,7 @@ async fn passes_the_suite_with_every_quirk() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn the_sdk_drives_every_call_of_ours_and_our_messages_match_its_descriptors() {
-    let (Some(sdk), theirs) = (Sdk::find("with_modal"), rig!(Modal, |options| options.record = true)) else { return };
+    let (sdk, theirs) = (Sdk::find("with_modal"), rig!(Modal, |options| options.record = true));
     sdk.call(&theirs.cloud, "tour");
     let awkward = rig!(Modal, |options| (options.record, options.quirks) = (true, vec!["all".into()]));
     sdk.call(&awkward.cloud, "awkward_tour");
@@ -206,9 +206,7 @@ fn a_server_answers_through_its_tunnel() {
 #[test]
 fn openssh_logs_in() {
     let rig = rig!(Modal);
-    if !rustix::process::geteuid().is_root() {
-        return left_out("root, for an emulated sandbox in which sshd can run").unwrap_or(());
-    }
+    require(rustix::process::geteuid().is_root(), "root, for an emulated sandbox in which sshd can run");
     rig.run(&["ws", "create", "--provider", "modal", "--name", "try"]).exits(0);
     let access = rig.run(&["ws", "ssh-config", "try", "--json"]).exits(0).json();
     check_ssh_login(&rig.project, &access, "root", &Vec::from_iter(rig.cloud.environment()));

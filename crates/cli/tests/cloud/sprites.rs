@@ -36,9 +36,7 @@ async fn passes_the_suite_with_every_quirk() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn the_sdk_drives_every_call_of_ours_that_it_offers() {
-    let (Some(sdk), theirs) = (Sdk::find("with_sprites"), rig!(Sprites, |options| options.record = true)) else {
-        return;
-    };
+    let (sdk, theirs) = (Sdk::find("with_sprites"), rig!(Sprites, |options| options.record = true));
     sdk.call(&theirs.cloud, "tour");
     let ours = rig!(Sprites, |options| options.record = true);
     let workspace = use_everything(&ours, "allow = ['defaults', 'a.invalid']").await;

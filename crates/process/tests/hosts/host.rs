@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures::TryStreamExt;
 use sandfan_core::{Chunk, Command, Job, JobEvent, Jobs, Offsets, Result, WorkspaceId, async_trait};
 use sandfan_process::{BOOT, Channel, Launcher, Layout, Local, Quirks, Script, Shell, Transport};
-use sandfan_testkit::{Ran, left_out};
+use sandfan_testkit::{Ran, require};
 
 /// Set inside the namespaces, to the test's folder.
 const FOLDER: &str = "SANDFAN_TEST_HOST";
@@ -61,10 +61,8 @@ fn bubblewrap() -> process::Command {
 }
 
 fn run_again_inside(kind: Kind) {
-    if !bubblewrap().args(["/usr/bin/python3", "-c", ""]).status().is_ok_and(|status| status.success()) {
-        left_out::<()>("bubblewrap and Python");
-        return;
-    }
+    let probe = bubblewrap().args(["/usr/bin/python3", "-c", ""]).status();
+    require(probe.is_ok_and(|status| status.success()), "bubblewrap and Python");
     let top = tempfile::tempdir().unwrap();
     let folder = top.path().canonicalize().unwrap();
     std::fs::create_dir(folder.join("bin")).unwrap();

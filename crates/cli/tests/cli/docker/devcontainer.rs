@@ -10,11 +10,11 @@ use crate::Sandfan;
 const FILE: &str = ".devcontainer/devcontainer.json";
 
 /// A project whose tasks run in its dev container, and the image that is built for it.
-fn project() -> Option<(Project, Variant)> {
-    let project = project_on("unused")?;
+fn project() -> (Project, Variant) {
+    let project = project_on("unused");
     configure(&project, "");
     let id = digest(project.root().join(FILE).to_str().unwrap(), 8);
-    Some((project, Variant(format!("sandfan-devcontainer:{}", digest(id, 8)))))
+    (project, Variant(format!("sandfan-devcontainer:{}", digest(id, 8))))
 }
 
 fn configure(project: &Project, keys: &str) {
@@ -48,7 +48,7 @@ fn labelled(project: &Project, metadata: serde_json::Value) -> Variant {
 
 #[test]
 fn a_devcontainer_gives_the_image_the_user_the_variables_and_the_hooks() {
-    let Some((project, _built)) = project() else { return };
+    let (project, _built) = project();
     project.plan(TASK, &[]).exits(2).says(["has no .devcontainer/devcontainer.json"]);
     let definition = r#"{
         // Comments and trailing commas are allowed.
@@ -103,7 +103,7 @@ fn a_devcontainer_gives_the_image_the_user_the_variables_and_the_hooks() {
 
 #[test]
 fn an_images_label_lies_beneath_the_file() {
-    let Some((project, _)) = project() else { return };
+    let (project, _) = project();
     let image = labelled(
         &project,
         json!([
@@ -130,7 +130,7 @@ fn an_images_label_lies_beneath_the_file() {
 
 #[test]
 fn the_older_keys_build_too_and_with_the_arguments_of_buildkit() {
-    let Some((project, _built)) = project() else { return };
+    let (project, _built) = project();
     let steps = "ARG NAME\nARG TARGETOS\nCOPY README /$NAME-$TARGETOS.txt";
     project.write(".devcontainer/Dockerfile", format!("FROM {BUSYBOX_IMAGE}\n{steps}"));
     project.write(FILE, r#"{"dockerFile": "Dockerfile", "context": "..", "build": {"args": {"NAME": 22}}}"#);
@@ -139,7 +139,7 @@ fn the_older_keys_build_too_and_with_the_arguments_of_buildkit() {
 
 #[test]
 fn commands_get_the_variables_of_the_users_profile() {
-    let Some((project, _built)) = project() else { return };
+    let (project, _built) = project();
     let profile = "echo 'echo Hello; export PATH=/tools:$PATH EARLY=profile FIXED=profile' >>/home/dev/.profile";
     project.write(".devcontainer/Dockerfile", format!("FROM {GNU_IMAGE}\nENV PATH=/image:$PATH\nRUN {profile}"));
     let mut file = json!({
@@ -159,7 +159,7 @@ fn commands_get_the_variables_of_the_users_profile() {
 
 #[test]
 fn a_feature_is_refused_unless_it_is_prebuilt_or_given_up() {
-    let Some((project, _)) = project() else { return };
+    let (project, _) = project();
     let (node, hook) = ("registry.example/features/node:1", "echo ran >>hooks");
     let features = json!({ node: {}, "./fish": {} });
     project.write(FILE, json!({ "image": GNU_IMAGE, "features": features, "onCreateCommand": hook }).to_string());
@@ -184,7 +184,7 @@ fn a_feature_is_refused_unless_it_is_prebuilt_or_given_up() {
 
 #[test]
 fn one_compose_service_is_honoured_and_others_are_refused() {
-    let Some((project, _built)) = project() else { return };
+    let (project, _built) = project();
     project.write(FILE, r#"{"dockerComposeFile": ["../compose.yml", "more.yml"], "service": "app"}"#);
     project.write("app/Dockerfile", format!("FROM {BUSYBOX_IMAGE}\nARG WORD\nENV WORD=$WORD"));
     let app = "app: {build: app, user: 77, environment: [ONE=one, 'STOLEN=${HOME:-unset}'], volumes: ['/:/host']}";
@@ -207,7 +207,7 @@ fn one_compose_service_is_honoured_and_others_are_refused() {
 
 #[test]
 fn a_file_in_a_folder_of_its_own_is_found_and_one_of_several_is_chosen() {
-    let Some((project, _)) = project() else { return };
+    let (project, _) = project();
     let add = |name: &str| {
         let file = json!({ "image": BUSYBOX_IMAGE, "containerEnv": { "WHICH": name } });
         project.write(&format!(".devcontainer/{name}/devcontainer.json"), file.to_string());

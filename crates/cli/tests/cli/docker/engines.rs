@@ -7,7 +7,7 @@ use crate::{SANDFAN, Sandfan};
 
 #[test]
 fn the_platform_chooses_among_an_images_forms() {
-    let (Some(project), Some(registry)) = (project_on("unused"), Registry::start()) else { return };
+    let (project, registry) = (project_on("unused"), Registry::start());
     let image = Variant(registry.add_image_for(&["amd64", "386"]));
     project.write("../home/.docker/config.json", registry.login());
     let run = |keys: &str, by_default: &str| {
@@ -35,26 +35,27 @@ fn the_platform_chooses_among_an_images_forms() {
 }
 
 /// Runs sandfan against a new Podman, which only `DOCKER_HOST` names.
-fn on_podman(project: &Project, args: &[&str]) -> Option<Ran> {
+fn on_podman(project: &Project, args: &[&str]) -> Ran {
     project.sh("rm -r ~/.config");
-    Some(Ran::from(project.command(with_podman()?).arg(SANDFAN).args(args)))
+    Ran::from(project.command(with_podman()).arg(SANDFAN).args(args))
 }
 
 #[test]
+#[ignore = "long: scripts/test-long runs it"]
 fn podman_passes_the_suite() {
-    let Some(project) = project_on(GNU_IMAGE) else { return };
-    let Some(ran) = on_podman(&project, &["conformance", "--provider", "docker"]) else { return };
+    let project = project_on(GNU_IMAGE);
+    let ran = on_podman(&project, &["conformance", "--provider", "docker"]);
     ran.exits(0).says(["capability/snapshot"]);
 }
 
 #[test]
 fn podman_builds_a_dev_container_and_starts_a_stopped_one_again() {
-    let Some(project) = project_on(GNU_IMAGE) else { return };
+    let project = project_on(GNU_IMAGE);
     project.write("sandfan.toml", "[providers.docker]\ndevcontainer = true");
     project.write(".devcontainer.json", r#"{"dockerFile": "Dockerfile", "onCreateCommand": "touch /tmp/hooked"}"#);
     project.write("Dockerfile", format!("FROM {BUSYBOX_IMAGE}\nRUN touch /built"));
     let stop = "ls /built /run/.containerenv /tmp/hooked >seen; kill -KILL -1; sleep 600";
-    let Some(ran) = on_podman(&project, &["run", "--provider", "docker", "--shell", stop, "--json"]) else { return };
+    let ran = on_podman(&project, &["run", "--provider", "docker", "--shell", stop, "--json"]);
     let ran = ran.exits(1);
     assert!(!ran.stdout().contains("running containers"), "{}", ran.stdout());
     let seen = project.sh(&format!("git show {}:seen", ran.tasks("branch")[0]));

@@ -12,14 +12,14 @@ struct Host {
 }
 
 impl Host {
-    fn start(key_type: &str) -> Option<Self> {
+    fn start(key_type: &str) -> Self {
         let project = Project::new();
         project.sh(&format!("for key in host ca other; do ssh-keygen -q -t {key_type} -N '' -f ../$key; done"));
         project.sh("ssh-keygen -q -h -I test -s ../ca ../host.pub");
         let top = project.top().display();
-        let sshd = Sshd::start(&format!("HostKey {top}/host\nHostCertificate {top}/host-cert.pub"))?;
+        let sshd = Sshd::start(&format!("HostKey {top}/host\nHostCertificate {top}/host-cert.pub"));
         configure(&project, &sshd, &with_key(&sshd));
-        Some(Self { project, sshd })
+        Self { project, sshd }
     }
 
     /// The server reads its certificate again for each connection.
@@ -41,7 +41,7 @@ impl Host {
 #[test]
 fn a_certificate_from_a_known_authority_is_enough() {
     for key_type in ["ed25519", "ecdsa", "rsa -b 2048"] {
-        let Some(host) = Host::start(key_type) else { return };
+        let host = Host::start(key_type);
         let ca = host.public("ca");
         for options in ["", "-n elsewhere,127.0.0.1 -V -1h:+1h", "-n '127.0.0.*'"] {
             host.certify(&format!("-s ../ca {options}"));
@@ -57,7 +57,7 @@ fn a_certificate_from_a_known_authority_is_enough() {
 
 #[test]
 fn a_certificate_must_be_for_this_host_in_date_and_from_its_authority() {
-    let Some(host) = Host::start("rsa -b 2048") else { return };
+    let host = Host::start("rsa -b 2048");
     let (ca, key) = (host.public("ca"), host.public("host"));
     let trusted = format!("@cert-authority * {ca}");
     host.connect(&format!("@cert-authority *.example {ca}")).exits(1).says(["is unknown"]);
@@ -84,7 +84,7 @@ fn a_certificate_must_be_for_this_host_in_date_and_from_its_authority() {
 
 #[test]
 fn a_revoked_key_or_authority_is_refused_whatever_else_vouches_for_the_host() {
-    let Some(host) = Host::start("ed25519") else { return };
+    let host = Host::start("ed25519");
     let trusted = format!("@cert-authority * {}* {}", host.public("ca"), host.public("host"));
     for (key, role) in [("host", "the host key"), ("host-cert", "the host key"), ("ca", "the certificate authority")] {
         configure(&host.project, &host.sshd, &with_key(&host.sshd));
