@@ -4,11 +4,14 @@
 //! there are. The result is a [`RunPlan`], which is what a run works from, and whose stored form is a [`StoredPlan`].
 
 mod assignment;
+mod base;
+mod budget;
 mod check;
 mod environment;
 mod matrix;
 mod plan;
 mod preflight;
+mod preview;
 mod routing;
 mod secret_ids;
 mod settings;
@@ -17,10 +20,12 @@ mod stored;
 mod task;
 
 pub use assignment::{AgentFunction, Assignment, assignment};
+pub use budget::{Budget, Share};
 pub use check::PlanError;
 pub use environment::Environment;
 pub use plan::{Plan, depths, in_order};
 pub use preflight::Routed;
+pub use preview::{PlannedTask, preview};
 pub use routing::Route;
 pub use settings::{NamedProvider, Settings};
 pub use spec::{

@@ -70,6 +70,28 @@ impl Settings {
         }
     }
 
+    /// The same, for a run that is resumed. Work that waits on one provider may expire, so another that cannot be
+    /// used does not hold it up. `has_work` says whether a task's workspace may hold any.
+    pub async fn check_providers_again(
+        routed: &[Routed<'_>],
+        has_work: impl Fn(&str) -> bool,
+    ) -> Result<HashMap<String, Error>> {
+        let error = match Self::check_providers(routed).await {
+            Ok(down) => return Ok(down),
+            Err(error) => error,
+        };
+        let by_provider = routed.iter().filter_map(|route| Some((&route.1.first()?.name, route)));
+        if BTreeMap::from_iter(by_provider.clone()).len() > 1 {
+            let with_work = BTreeMap::from_iter(by_provider.filter(|(_, (task, _))| has_work(&task.id)));
+            for route in with_work.into_values() {
+                if Self::check_providers(std::slice::from_ref(route)).await.is_ok() {
+                    return Ok(HashMap::new());
+                }
+            }
+        }
+        Err(error)
+    }
+
     /// What the user should know about these tasks' agents and fallbacks.
     pub fn notices(&self, tasks: &[TaskSpec]) -> BTreeSet<String> {
         let mut notices = BTreeSet::new();

@@ -1,16 +1,14 @@
 //! What the tasks of a run share, and what the steps of one task share.
 
-pub(crate) mod budget;
 pub(crate) mod mailbox;
 
 use std::sync::Arc;
 
 use sandfan_agents::Agent;
 use sandfan_core::{Cancel, Error, ErrorKind, Hint, ObjectId, Result};
-use sandfan_plan::{AgentOn, Environment, NamedProvider, RunPlan, Settings, TaskSpec};
+use sandfan_plan::{AgentOn, Budget, Environment, NamedProvider, RunPlan, Settings, TaskSpec};
 use sandfan_secrets::Secrets;
 
-use crate::context::budget::Budget;
 use crate::context::mailbox::Mailbox;
 use crate::store::attempt::Attempt;
 use crate::store::event::{Outcome, TaskStatus};

@@ -4,11 +4,11 @@
 //! A new run, a resumed one and one that is given up differ only in the inputs that come first.
 
 mod queue;
+mod waiting;
 
 use std::collections::{HashMap, VecDeque};
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures::FutureExt;
 use sandfan_core::{Cancel, Error, ErrorKind, WorkspaceId};
@@ -29,9 +29,6 @@ use crate::transitions::{self, Effect, Facts, Input};
 
 /// How often in a row a task goes back to a workspace that seemed to have gone.
 const MAX_RETURNS: u32 = 5;
-/// The pause before the first retry on one provider. It doubles with each.
-const FIRST_BACKOFF: Duration = Duration::from_secs(1);
-const MAX_BACKOFF: Duration = Duration::from_secs(60);
 
 /// What is given up of a run that has no runner.
 #[derive(Clone, Debug, Default)]
@@ -275,14 +272,14 @@ impl Dispatcher {
             let event = if let Entry::Event(event) = &entry { Some(event.clone()) } else { None };
             self.run.recorder.record(entry);
             if let Some(event) = event {
-                self.follow_up(index, &state, &event);
+                self.keep_in_step(index, &state, &event);
             }
         }
         self.to_advance.push_back(index);
     }
 
     /// Keeps what is not in the journal in step with an event that has just been written. `before` is the task's state until then.
-    fn follow_up(&mut self, index: usize, before: &TaskState, event: &Event) {
+    fn keep_in_step(&mut self, index: usize, before: &TaskState, event: &Event) {
         let tracked = &mut self.tasks[index];
         match event {
             Event::TaskEnded { outcome, .. } => {
@@ -352,63 +349,6 @@ impl Dispatcher {
                 None => self.feed(index, Input::Rest),
             },
         }
-    }
-
-    /// A waiting task joins the queue once its dependencies have ended, and any pause after a failure.
-    fn wait_for_turn(&mut self, index: usize, state: &TaskState) {
-        if self.tasks[index].cancel.is_cancelled() {
-            return self.feed(index, Input::Ended(self.run.cancelled()));
-        } else if self.queue.is_waiting(index) {
-            return;
-        }
-        let run = self.run.clone();
-        let spec = &run.plan.tasks[index];
-        let is_first = state.base.is_none();
-        for (position, name) in spec.dependencies().enumerate().skip(self.tasks[index].dependencies_ended) {
-            let status = run.recorder.read(|run| run.task(name).map_or(TaskStatus::Failed, |task| task.status));
-            if !status.has_ended() {
-                return self.waiters.entry(self.positions[name]).or_default().push(index);
-            } else if is_first && position < spec.after.len() && status != TaskStatus::Succeeded {
-                return self.give_up(index, state, format!("`{name}` did not succeed"));
-            }
-            self.tasks[index].dependencies_ended += 1;
-        }
-        if let Some(error) = self.down.get(&state.provider)
-            && self.facts(index, state).fallback.is_some()
-        {
-            return self.feed(index, Input::NotOpened(Outcome::of_error(error)));
-        } else if run.plan.settings.provider(&state.provider).is_err() {
-            return self.give_up(index, state, "its provider is no longer configured".into());
-        } else if !is_first && let Err(error) = run.plan.settings.check_alone(spec) {
-            return self.give_up(index, state, error.to_string());
-        }
-        let tracked = &mut self.tasks[index];
-        if !std::mem::take(&mut tracked.needs_pause) {
-            return self.queue.join(index, &state.provider);
-        }
-        let pause = FIRST_BACKOFF.saturating_mul(1 << state.failures.clamp(1, 10)) / 2;
-        let cancel = tracked.cancel.clone();
-        tracked.activity = Activity::Busy;
-        self.background.spawn(async move {
-            tokio::time::timeout(pause.min(MAX_BACKOFF), cancel.cancelled()).await.ok();
-            Finished::Pause { index }
-        });
-    }
-
-    /// Why a task would be started in vain.
-    fn obstacle(&self, index: usize) -> Option<String> {
-        let program = self.run.plan.settings.agent_of(self.spec(index))?.program();
-        if let Some(other) = self.refused.get(program) {
-            return Some(format!("the credentials of `{program}` were refused in `{other}`"));
-        }
-        let budget = self.run.budget.as_ref().filter(|budget| budget.is_spent())?;
-        Some(format!("the run reached its `max_cost` of ${}", budget.total))
-    }
-
-    /// Ends a waiting task. One that has never started is skipped.
-    fn give_up(&mut self, index: usize, state: &TaskState, reason: String) {
-        let status = if state.base.is_none() { TaskStatus::Skipped } else { TaskStatus::Failed };
-        self.feed(index, Input::Ended(Outcome::new(status, reason)));
     }
 
     fn start(&mut self, index: usize, effect: Effect) {

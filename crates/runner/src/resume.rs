@@ -1,6 +1,6 @@
 //! Takes over a run that has no runner: to finish it, to run its failures again, for a follow-up, or to give it up.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use sandfan_core::{Error, Hint, Result};
@@ -53,7 +53,8 @@ pub async fn resume(
     }
     let routed = routes(&plan, &state, &due(&plan, &state, purpose, &*host))?;
     plan.settings.check_credentials(&routed)?;
-    let down = check_providers(&routed, &state).await?;
+    let has_work = |id: &str| state.task(id).is_some_and(TaskState::has_unsaved_work);
+    let down = Settings::check_providers_again(&routed, has_work).await?;
     let parallel = plan.settings.parallel_for(&routed);
 
     let Some(recorder) = Recorder::reopen(stored).await? else { return Ok(None) };
@@ -165,23 +166,4 @@ fn routes<'a>(plan: &'a RunPlan, run: &RunState, due: &HashSet<String>) -> Resul
         routed.push((task, providers));
     }
     Ok(routed)
-}
-
-/// Work that waits on one provider may expire, so another that cannot be used does not hold it up.
-async fn check_providers(routed: &[Routed<'_>], run: &RunState) -> Result<HashMap<String, Error>> {
-    let error = match Settings::check_providers(routed).await {
-        Ok(down) => return Ok(down),
-        Err(error) => error,
-    };
-    let by_provider = routed.iter().filter_map(|route| Some((&route.1.first()?.name, route)));
-    if BTreeMap::from_iter(by_provider.clone()).len() > 1 {
-        let with_work =
-            by_provider.filter(|(_, (task, _))| run.task(&task.id).is_some_and(TaskState::has_unsaved_work));
-        for route in BTreeMap::from_iter(with_work).into_values() {
-            if Settings::check_providers(std::slice::from_ref(route)).await.is_ok() {
-                return Ok(HashMap::new());
-            }
-        }
-    }
-    Err(error)
 }

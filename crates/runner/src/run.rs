@@ -1,6 +1,5 @@
 //! The handle to a run in progress.
 
-use std::fmt;
 use std::panic::AssertUnwindSafe;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -22,6 +21,8 @@ use crate::store::state::RunState;
 ///
 /// The run never waits for its listener. Dropping this ends nothing, but the run needs its tokio
 /// runtime: [cancel](RunControl::cancel) it and [`wait`](Self::wait) before the program exits.
+#[derive(derive_more::Debug)]
+#[debug("Run({:?})", self.stored().id())]
 pub struct Run {
     control: RunControl,
     events: UnboundedReceiver<Delivery>,
@@ -71,7 +72,8 @@ impl Stream for Run {
 }
 
 /// Stops a [`Run`]. Clones share the run. To steer one task, use [`Run::stored`].
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("RunControl({:?})", _0.stored.id())]
 pub struct RunControl(Arc<RunContext>);
 
 impl RunControl {
@@ -89,17 +91,5 @@ impl RunControl {
     /// The state of the run now.
     pub fn state(&self) -> RunState {
         self.0.recorder.read(RunState::clone)
-    }
-}
-
-impl fmt::Debug for Run {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Run").field(&self.stored().id()).finish()
-    }
-}
-
-impl fmt::Debug for RunControl {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("RunControl").field(&self.0.stored.id()).finish()
     }
 }

@@ -40,10 +40,10 @@ pub use sandfan_maintain::{
     PullRequests, Spared, TaskDiff,
 };
 use sandfan_plan::{AgentFunction, NamedProvider, Settings};
-pub use sandfan_plan::{AgentOn, Assignment, Phase, Plan, PlanError, StoredPlan, Task};
+pub use sandfan_plan::{AgentOn, Assignment, Phase, Plan, PlanError, PlannedTask, StoredPlan, Task};
 pub use sandfan_runner::{
-    Conflict, Cursor, Event, LogStream, News, Outcome, PlannedTask, Report, Run, RunControl, RunState, Runs, Saved,
-    StoredRun, TaskState, TaskStatus, Watch,
+    Conflict, Cursor, Event, LogStream, News, Outcome, Report, Run, RunControl, RunState, Runs, Saved, StoredRun,
+    TaskState, TaskStatus, Watch,
 };
 use sandfan_runner::{Host, Purpose};
 use sandfan_workspaces::Repository;
@@ -219,7 +219,7 @@ impl Runner {
 
     /// What each task of a [checked](Self::check) plan would run with.
     pub fn preview(&self, plan: &Plan) -> Vec<PlannedTask> {
-        sandfan_runner::preview(&self.0, plan.as_ref())
+        sandfan_plan::preview(&self.0, plan.as_ref())
     }
 
     fn host(&self) -> Arc<dyn Host> {

@@ -1,7 +1,5 @@
 //! The messages for a task's agent. The journal has them too, but with their secrets masked.
 
-use std::fmt;
-
 use tokio::sync::watch;
 
 use crate::store::state::TaskState;
@@ -11,6 +9,8 @@ pub(crate) struct Mail {
     given: usize,
 }
 
+#[derive(derive_more::Debug)]
+#[debug("Mailbox")]
 pub(crate) struct Mailbox(watch::Sender<Mail>);
 
 impl Mailbox {
@@ -57,11 +57,5 @@ impl Mailbox {
             false
         });
         taken
-    }
-}
-
-impl fmt::Debug for Mailbox {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Mailbox").finish_non_exhaustive()
     }
 }

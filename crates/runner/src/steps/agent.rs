@@ -5,11 +5,10 @@ use std::time::{Duration, SystemTime};
 
 use sandfan_agents::{Agent, Conversation, Failure, Next, Place, Request};
 use sandfan_core::{Bytes, ErrorKind, Result, Workspace};
-use sandfan_plan::Phase;
+use sandfan_plan::{Phase, Share};
 use sandfan_process::reports;
 
 use crate::context::TaskContext;
-use crate::context::budget::Share;
 use crate::steps::job::{self, JobSpec, LAST_WORDS};
 use crate::steps::session::Session;
 use crate::store::attempt::StopReason;

@@ -1,8 +1,8 @@
 //! Records what a task passes to `sandfan-report`. Reports come with its jobs' output, and the last ones with its save.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use parking_lot::{Mutex, MutexGuard};
 use sandfan_core::{AnyWorkspace, Cancel, Error, ErrorKind, Result};
 use sandfan_secrets::Secrets;
 use serde_json::Value;
@@ -48,7 +48,7 @@ pub(super) struct Reports<'a> {
 
 impl<'a> Reports<'a> {
     pub(super) fn position(&self) -> MutexGuard<'a, Position> {
-        self.position.lock().unwrap_or_else(PoisonError::into_inner)
+        self.position.lock()
     }
 
     /// Records the workspace's next report.

@@ -1,7 +1,5 @@
 //! Brings a task's work to the host: at intervals while it runs, at its end, and when its workspace has gone.
 
-use std::sync::PoisonError;
-
 use sandfan_core::{Cancel, Diff, DiffOptions, ErrorKind, Provider, Result, Unfinished, Workspace, async_trait};
 use tokio::time::Instant;
 
@@ -20,17 +18,17 @@ pub(super) async fn at_intervals(session: &Session, work: impl Future<Output = I
         return work.await;
     }
     let done = Cancel::new();
-    let last_save = || session.last_save.lock().unwrap_or_else(PoisonError::into_inner);
+
     let saves = async {
         loop {
-            let time_left = task.spec().resilience.save_every.saturating_sub(last_save().elapsed());
+            let time_left = task.spec().resilience.save_every.saturating_sub(session.last_save.lock().elapsed());
             if tokio::time::timeout(time_left, done.cancelled()).await.is_ok() {
                 break;
             }
             if let Err(error) = host.save_interim(task, opened, &done).await {
                 tracing::debug!(%error, "no interim save");
             }
-            *last_save() = Instant::now();
+            *session.last_save.lock() = Instant::now();
         }
     };
     let work = async {

@@ -1,8 +1,9 @@
 //! An attempt's open workspace, with what goes on beside its jobs for as long as it is open.
 
 use std::ffi::OsString;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use sandfan_core::{Cancel, Command, Error, ErrorKind, Workspace};
 use sandfan_process::reports::with_tools;
 use tokio::task::JoinSet;

@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::Path;
 
 use sandfan_core::{Ancestry, Error, ErrorKind, Hint, ObjectId, Unfinished, WorkspaceId};
-use sandfan_plan::Phase;
+use sandfan_plan::{Phase, PlannedTask};
 use serde::{Deserialize, Serialize};
 
 /// One thing that happened in a run. Text in it may come from a workspace: pass it through
@@ -201,31 +201,6 @@ pub struct Conflict {
     pub with: String,
     /// The files in which they conflict.
     pub files: Vec<String>,
-}
-
-/// What the journal keeps about a task from the start. It holds no prompt and no variable.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct PlannedTask {
-    /// Its id.
-    pub id: String,
-    /// The name of its provider.
-    pub provider: String,
-    /// The name of its agent, or `shell`.
-    pub agent: String,
-    /// The [kind](sandfan_agents::Agent::kind) of its agent, which says how to read its output.
-    pub agent_kind: Option<String>,
-    /// The tasks that it waits for.
-    pub waits_for: Vec<String>,
-    /// 1 if it waits for none, and otherwise one more than the highest among them.
-    #[serde(default)]
-    pub stage: usize,
-    /// Why it has that provider.
-    #[serde(default)]
-    pub why: String,
-    /// The providers that it goes to if that one fails it, in order.
-    #[serde(default)]
-    pub fallback: Vec<String>,
 }
 
 /// Whether a task has ended, and how.

@@ -1,8 +1,9 @@
 //! The one place that entries pass through, so that the journal, the state and the listener agree on their order.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::{fmt, io};
+use std::io;
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use sandfan_core::{Context, Hint, Result};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
@@ -21,6 +22,8 @@ pub(crate) type Delivery = (Event, Option<OwnedSemaphorePermit>);
 /// Writes a run's journal, and keeps its state.
 ///
 /// Only the dispatcher records the entries that change a task's stage. The public methods record what a step observes.
+#[derive(derive_more::Debug)]
+#[debug("Recorder")]
 pub struct Recorder {
     inner: Mutex<Inner>,
     room: Arc<Semaphore>,
@@ -64,7 +67,7 @@ impl Recorder {
         state.apply(now(), first.clone().into());
         let recorder = Self::new(JournalFile::create(run.folder(), now(), &first)?, state);
         let events = recorder.listen();
-        recorder.lock().tell(first, None);
+        recorder.inner.lock().tell(first, None);
         Ok((recorder, events))
     }
 
@@ -79,19 +82,15 @@ impl Recorder {
     /// The events from now on.
     pub(crate) fn listen(&self) -> mpsc::UnboundedReceiver<Delivery> {
         let (listener, events) = mpsc::unbounded_channel();
-        self.lock().listener = Some(listener);
+        self.inner.lock().listener = Some(listener);
         events
-    }
-
-    fn lock(&self) -> MutexGuard<'_, Inner> {
-        self.inner.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// A journal that cannot be written must not stop work from being saved, so this does not fail.
     pub(crate) fn record(&self, entry: impl Into<Entry>) {
         let entry = entry.into();
         let at = now();
-        let mut inner = self.lock();
+        let mut inner = self.inner.lock();
         let Some(journal) = &mut inner.journal else { return };
         if let Err(error) = journal.append(at, entry.clone()) {
             let text = format!("cannot write the run's journal, so its status is out of date until it can: {error}");
@@ -109,7 +108,7 @@ impl Recorder {
 
     /// Unlocks the journal, and ends the stream of events. `error` says why the run has not ended.
     pub(crate) fn close(&self, error: Option<String>) {
-        let mut inner = self.lock();
+        let mut inner = self.inner.lock();
         inner.state.error = error;
         inner.journal = None;
         inner.listener = None;
@@ -117,7 +116,7 @@ impl Recorder {
 
     /// Returns once all that has been recorded would survive a crash.
     pub async fn flush(&self) -> Result<()> {
-        let Some(flushed) = self.lock().journal.as_mut().map(|journal| journal.flush()) else { return Ok(()) };
+        let Some(flushed) = self.inner.lock().journal.as_mut().map(|journal| journal.flush()) else { return Ok(()) };
         flushed.await.context(|| "cannot write the run's journal")
     }
 
@@ -150,23 +149,17 @@ impl Recorder {
     /// Returns whether it was told.
     pub(crate) fn mention(&self, bytes: usize, event: Event) -> bool {
         let Ok(room) = self.room.clone().try_acquire_many_owned((bytes / 1024 + 1) as u32) else { return false };
-        self.lock().tell(event, Some(room));
+        self.inner.lock().tell(event, Some(room));
         true
     }
 
     /// Reads the run's state. Nothing can be recorded meanwhile.
     pub fn read<T>(&self, read: impl FnOnce(&RunState) -> T) -> T {
-        read(&self.lock().state)
+        read(&self.inner.lock().state)
     }
 
     /// A copy of one task's state.
     pub fn task(&self, id: &str) -> TaskState {
         self.read(|run| run.task(id).cloned().unwrap_or_default())
-    }
-}
-
-impl fmt::Debug for Recorder {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Recorder").finish_non_exhaustive()
     }
 }

@@ -4,11 +4,11 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use sandfan_core::{Ancestry, ErrorKind, Hint, ObjectId, Unfinished, WorkspaceId};
-use sandfan_plan::Phase;
+use sandfan_plan::{Phase, PlannedTask};
 use serde::Serialize;
 
 use crate::store::attempt::{Attempt, Entry, KeptFor, Stage};
-use crate::store::event::{Conflict, Event, Outcome, PlannedTask, Report, Saved, TaskStatus, now};
+use crate::store::event::{Conflict, Event, Outcome, Report, Saved, TaskStatus, now};
 
 /// A run, as of some moment. Serialised, it is what `sandfan status --json` prints.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]

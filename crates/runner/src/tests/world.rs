@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use sandfan_core::{AnyProvider, Command, Error, ErrorKind, ObjectId, WorkspaceId};
-use sandfan_plan::{NamedProvider, RunPlan};
+use sandfan_plan::{NamedProvider, RunPlan, preview};
 use sandfan_testing::{Call, FakeProvider, Fault, Operation, Reply};
 use tokio::sync::Notify;
 
@@ -18,7 +18,7 @@ use crate::dispatch::Dispatcher;
 use crate::resume::take_over;
 use crate::store::attempt::Entry;
 use crate::store::journal::Journal;
-use crate::{Abandon, Event, Purpose, Recorder, RunContext, RunState, StoredRun, is_kept, preview};
+use crate::{Abandon, Event, Purpose, Recorder, RunContext, RunState, StoredRun, is_kept};
 
 const FOREVER: Duration = Duration::from_secs(1 << 25);
 

@@ -27,42 +27,48 @@ impl Balance {
     }
 }
 
+/// What is left of a run's money.
 #[derive(Debug)]
-pub(crate) struct Budget {
-    pub(crate) total: f64,
+pub struct Budget {
+    /// What the run may cost, in US dollars.
+    pub total: f64,
     parallel: usize,
     balance: watch::Sender<Balance>,
 }
 
 /// Counts as spent in full, unless it is settled.
-pub(crate) struct Share {
+#[derive(Debug)]
+pub struct Share {
     budget: Arc<Budget>,
-    pub(crate) dollars: f64,
+    /// The most that its agent may spend.
+    pub dollars: f64,
 }
 
 impl Budget {
-    pub(crate) fn new(total: f64, spent: f64, parallel: usize) -> Self {
+    /// `parallel` is how many tasks run at once.
+    pub fn new(total: f64, spent: f64, parallel: usize) -> Self {
         Self { total, parallel, balance: watch::Sender::new(Balance { free: total - spent, shares: 0, tasks: 0 }) }
     }
 
     /// Counts tasks in or out.
-    pub(crate) fn expect(&self, tasks: isize) {
+    pub fn expect(&self, tasks: isize) {
         self.balance.send_modify(|balance| balance.tasks = balance.tasks.saturating_add_signed(tasks));
     }
 
-    pub(crate) fn is_spent(&self) -> bool {
+    /// Whether nothing is left, and nothing can come back.
+    pub fn is_spent(&self) -> bool {
         let balance = self.balance.borrow();
         balance.free < MIN_SHARE && balance.shares == 0
     }
 
     /// The share that an earlier runner gave to an agent which may still be at work.
-    pub(crate) fn reclaim(self: &Arc<Self>, dollars: f64) -> Share {
+    pub fn reclaim(self: &Arc<Self>, dollars: f64) -> Share {
         self.balance.send_modify(|balance| balance.lend(dollars));
         Share { budget: self.clone(), dollars }
     }
 
     /// A share of at most `wanted`. If others hold all that is left, it waits for them.
-    pub(crate) async fn share(self: &Arc<Self>, wanted: f64) -> Option<Share> {
+    pub async fn share(self: &Arc<Self>, wanted: f64) -> Option<Share> {
         let mut changes = self.balance.subscribe();
         loop {
             let mut dollars = 0.0;
@@ -87,7 +93,8 @@ impl Budget {
 }
 
 impl Share {
-    pub(crate) fn settle(self, cost: f64) {
+    /// Gives back what was not spent.
+    pub fn settle(self, cost: f64) {
         self.budget.balance.send_modify(|balance| balance.free += self.dollars - cost);
     }
 }
