@@ -18,7 +18,7 @@ pub(crate) struct Integration {
     /// The same files, with the squashed commits among its ancestors. Merging with this, git knows what is in already.
     pub(crate) lineage: ObjectId,
     /// Whether merges must be squashed, since a branch's history holds commits that the user has replaced.
-    only_squashes: bool,
+    pub(crate) only_squashes: bool,
 }
 
 impl Integration {
@@ -41,16 +41,12 @@ impl Integration {
         Ok(Self { lineage, only_squashes: true, ..self })
     }
 
-    pub(crate) fn only_squashes(&self) -> bool {
-        self.only_squashes
-    }
-
     pub(crate) async fn holds(&self, commit: &ObjectId) -> Result<bool> {
         self.repo.is_ancestor(commit, &self.lineage).await
     }
 
     /// The next commit, which has the files of `content` and takes `theirs` in. No branch moves.
-    pub(crate) async fn with(
+    pub(crate) async fn merged(
         &self,
         theirs: &ObjectId,
         content: &ObjectId,

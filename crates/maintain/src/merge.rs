@@ -8,14 +8,14 @@ mod step;
 use std::collections::{HashMap, HashSet};
 
 use sandfan_core::{Error, Hint, ObjectId, Result};
-use sandfan_plan::{Settings, StoredPlan, in_order};
-use sandfan_runner::{StoredRun, TaskState};
+use sandfan_plan::{Settings, StoredPlan};
+use sandfan_runner::{StoredRun, TaskState, TaskStatus};
 
 use crate::integration::{Integration, usual_branch};
 use crate::merge::merge_runs::Tests;
 use crate::merge::options::Merge;
 use crate::merge::report::{MergeReport, MergeStatus, MergedTask};
-use crate::results::{Results, Work};
+use crate::results::{Results, RunTask, Work};
 
 /// The trailer that names the run, and the task, of a commit that sandfan made.
 const TRAILER: &str = "Sandfan-Task";
@@ -33,7 +33,7 @@ struct Merger<'a> {
     /// The tasks to merge, each with its work or the reason why that cannot be read.
     wanted: HashMap<&'a str, Result<Option<Work>>>,
     /// The tasks whose `verify` has failed on a final tree. Each later merge must pass it too.
-    guarded: HashSet<&'a str>,
+    retested: HashSet<&'a String>,
 }
 
 /// Merges the branches of `run`. It is safe to interrupt and to repeat.
@@ -50,16 +50,16 @@ pub async fn merge(settings: &Settings, run: &StoredRun, plan: &StoredPlan, merg
     let tests = Tests::get_ready(&results, merge, &chosen).await?;
 
     let mut wanted = HashMap::new();
-    for (task, known) in chosen {
-        let work = results.work_of(known).await;
-        if !merge.tasks.is_empty() || known.branch.is_some() || !matches!(work, Ok(None)) {
-            wanted.insert(task.id.as_str(), work);
+    for RunTask { state, .. } in chosen {
+        let work = results.work_of(state).await;
+        if !merge.tasks.is_empty() || state.branch.is_some() || !matches!(work, Ok(None)) {
+            wanted.insert(state.id.as_str(), work);
         }
     }
     let start = results.start().await?;
     let integration = start.clone();
-    let mut merger =
-        Merger { results: &results, merge, tests, into, tip, integration, wanted, guarded: HashSet::new() };
+    let retested = HashSet::new();
+    let mut merger = Merger { results: &results, merge, tests, into, tip, integration, wanted, retested };
     let tasks = merger.merge_all(start).await?;
     let commit = merger.integration.tip;
     Ok(MergeReport { fast_forwards: repo.is_ancestor(&results.head, &commit).await?, into: merger.into, commit, tasks })
@@ -78,11 +78,12 @@ impl<'a> Merger<'a> {
             for task in &failed {
                 was_in_before |= self.holds(&from, task).await?;
             }
-            let known_before = self.guarded.len();
-            self.guarded.extend(failed.iter().map(|task| task.id.as_str()));
-            if was_in_before && std::mem::take(&mut may_start_over) {
+            let has_new_failure = failed.iter().any(|task| !self.retested.contains(&task.id));
+            self.retested.extend(failed.iter().map(|task| &task.id));
+            if was_in_before && may_start_over {
+                may_start_over = false;
                 from = start.clone();
-            } else if self.guarded.len() == known_before {
+            } else if !has_new_failure {
                 return Ok(tasks);
             }
         }
@@ -91,21 +92,22 @@ impl<'a> Merger<'a> {
     /// Where to go on from, and whether the branch may be made afresh from `start`. It may if it is
     /// sandfan's own, and holds nothing but this run's merges.
     async fn go_on_from(&mut self, start: &Integration) -> Result<(Integration, bool)> {
-        let (results, repo) = (self.results, self.results.repo());
+        let results = self.results;
+        let repo = results.repo();
         let Some(tip) = self.tip.clone() else { return Ok((start.clone(), false)) };
         let mut earlier = Integration::at(repo, &results.base, tip.clone()).await?;
-        if start.only_squashes() && !repo.is_ancestor(&results.base, &tip).await? {
+        if start.only_squashes && !repo.is_ancestor(&results.base, &tip).await? {
             earlier = earlier.in_place_of(&results.base).await?;
         }
         // What an earlier call merged is part of the result, so it is listed and tested too.
         let mut holds_dropped_work = false;
-        for known in &results.state().tasks {
-            if self.holds(&earlier, known).await? && !self.holds(start, known).await? {
-                let work = results.on_branch(known).await?;
-                if let Some((work, saved)) = work.as_ref().zip(known.commit.as_ref()) {
+        for task in &results.state.tasks {
+            if self.adds(&earlier, start, task).await? {
+                let work = results.on_branch(task).await?;
+                if let Some((work, saved)) = work.as_ref().zip(task.commit.as_ref()) {
                     holds_dropped_work |= !repo.is_ancestor(saved, &work.commit).await? && earlier.holds(saved).await?;
                 }
-                self.wanted.entry(&known.id).or_insert(Ok(work));
+                self.wanted.entry(&task.id).or_insert(Ok(work));
             }
         }
         if self.merge.into.is_some() {
@@ -116,23 +118,20 @@ impl<'a> Merger<'a> {
         if is_only_ours && (holds_dropped_work || !repo.is_ancestor(&root, &start.tip).await?) {
             return Ok((start.clone(), false));
         }
-        let message = format!("Merge what has been committed since\n\n{TRAILER}: {}/HEAD", results.state().run);
+        let message = format!("Merge what has been committed since\n\n{TRAILER}: {}/HEAD", results.run.id());
         let newer = repo.merge(&tip, &start.tip, &message).await.unwrap_or(tip.clone());
         // What `HEAD` has gained since may not go with the branches that are in.
         if newer != tip && newer != start.tip {
-            for known in &results.state().tasks {
-                let mut result = MergedTask::default();
-                if self.wanted.contains_key(known.id.as_str())
-                    && self.holds(&earlier, known).await?
-                    && !self.tests.pass(known, &newer, &mut result).await?
-                {
+            for task in results.state.tasks.iter().filter(|task| self.wanted.contains_key(task.id.as_str())) {
+                let is_in = self.holds(&earlier, task).await?;
+                if is_in && !self.tests.pass(task, &newer, &mut MergedTask::default()).await? {
                     (self.merge.progress)("HEAD", "left out, since its new commits fail with what is merged");
                     return Ok((earlier, is_only_ours));
                 }
             }
         }
         let mut from = Integration::at(repo, &results.base, newer).await?;
-        if earlier.only_squashes() {
+        if earlier.only_squashes {
             from = from.in_place_of(&results.base).await?;
         }
         Ok((from, is_only_ours))
@@ -140,16 +139,14 @@ impl<'a> Merger<'a> {
 
     /// The commit that this run's latest merges were made on, and whether none of its merges lies below that.
     async fn root_of(&self, tip: &ObjectId) -> Result<(ObjectId, bool)> {
-        let (results, repo) = (self.results, self.results.repo());
-        let is_ours =
-            |value: &String| value.strip_prefix(&results.state().run).is_some_and(|rest| rest.starts_with('/'));
+        let Results { run, head, .. } = self.results;
+        let repo = self.results.repo();
+        let is_ours = |trailer: &String| trailer.starts_with(&format!("{}/", run.id()));
         let mut root = tip.clone();
-        while !repo.is_ancestor(&root, &results.head).await?
-            && repo.own_trailers(TRAILER, &root).await?.iter().any(is_ours)
-        {
+        while !repo.is_ancestor(&root, head).await? && repo.own_trailers(TRAILER, &root).await?.iter().any(is_ours) {
             root = repo.resolve(&format!("{root}^")).await?;
         }
-        let below = repo.trailers(TRAILER, &results.head, &root).await?;
+        let below = repo.trailers(TRAILER, head, &root).await?;
         Ok((root, !below.iter().any(is_ours)))
     }
 
@@ -165,6 +162,12 @@ impl<'a> Merger<'a> {
         Ok(false)
     }
 
+    /// Whether `integration` has the task's work, and `start` has not.
+    async fn adds(&self, integration: &Integration, start: &Integration, task: &TaskState) -> Result<bool> {
+        Ok(self.holds(integration, task).await? && !self.holds(start, task).await?)
+    }
+
+    /// Moves the branch to what is merged so far.
     async fn advance(&mut self) -> Result<()> {
         let to = &self.integration.tip;
         if self.tip.as_ref() != Some(to) {
@@ -178,47 +181,44 @@ impl<'a> Merger<'a> {
 
     /// Tries each wanted task. It also lists those whose work came in with another's.
     async fn take_in_wanted(&mut self, start: &Integration) -> Result<Vec<MergedTask>> {
-        let order = in_order(&self.results.plan.tasks, &self.results.state().tasks);
+        let order = self.results.tasks();
         let mut tried = HashMap::new();
-        let mut blockers = HashMap::<&str, &str>::new();
+        // For each task that is left out, the one to blame: itself, or one that it came after.
+        let mut blockers = HashMap::new();
         self.advance().await?;
-        for (task, known) in &order {
+        for &task in &order {
+            let id = &task.spec.id;
             // Its branch holds the work of all that it came after, also through tasks with no branch.
-            let blocker = task.after.iter().find_map(|id| blockers.get(id.as_str()).copied());
-            blockers.extend(blocker.map(|blocker| (task.id.as_str(), blocker)));
-            let Some(work) = self.wanted.get(task.id.as_str()).cloned() else { continue };
-            let mut result = MergedTask { id: task.id.clone(), branch: known.branch.clone(), ..MergedTask::default() };
+            let blocker = task.spec.after.iter().find_map(|earlier| blockers.get(earlier).copied());
+            if let Some(blocker) = blocker {
+                blockers.insert(id, blocker);
+            }
+            let Some(work) = self.wanted.get(id.as_str()).cloned() else { continue };
+            let mut result = MergedTask::of(task.state);
             match (blocker, work) {
                 _ if self.merge.cancel.is_cancelled() => return Err(merge_runs::interrupted()),
                 (Some(blocker), _) => result.add_reason(format!("it comes after `{blocker}`, which is left out")),
                 (None, Err(error)) => result.add_reason(format!("{error:#}")),
-                (None, Ok(work)) => self.take_in(task, known, work, &mut result).await?,
+                (None, Ok(None)) => conclude_without_work(task.state, &mut result),
+                (None, Ok(Some(work))) => self.take_in(task, work, &mut result).await?,
             }
             self.advance().await?;
-            (self.merge.progress)(&task.id, &result.status.to_string());
+            (self.merge.progress)(id, &result.status.to_string());
             if result.status != MergeStatus::Merged {
-                blockers.entry(&task.id).or_insert(&task.id);
+                blockers.entry(id).or_insert(id);
             }
-            tried.insert(&task.id, result);
+            tried.insert(id, result);
         }
 
-        let awaited: HashSet<_> = order.iter().flat_map(|(task, _)| &task.after).collect();
+        let awaited: HashSet<_> = order.iter().flat_map(|task| &task.spec.after).collect();
         let mut tasks = Vec::new();
-        for (task, known) in order {
-            let result = tried.remove(&task.id);
-            let on_branch =
-                (result.is_some() || awaited.contains(&task.id)) && self.holds(&self.integration, known).await?;
-            match result {
-                Some(result) => tasks.push(MergedTask { on_branch, ..result }),
-                None if on_branch && !self.holds(start, known).await? => tasks.push(MergedTask {
-                    id: task.id.clone(),
-                    status: MergeStatus::Merged,
-                    on_branch,
-                    branch: known.branch.clone(),
-                    reason: Some("a task that came after it holds its work".into()),
-                    ..MergedTask::default()
-                }),
-                None => {}
+        for RunTask { state, .. } in order {
+            if let Some(result) = tried.remove(&state.id) {
+                tasks.push(MergedTask { on_branch: self.holds(&self.integration, state).await?, ..result });
+            } else if awaited.contains(&state.id) && self.adds(&self.integration, start, state).await? {
+                let mut result = MergedTask { on_branch: true, ..MergedTask::of(state) };
+                result.conclude(MergeStatus::Merged, "a task that came after it holds its work");
+                tasks.push(result);
             }
         }
         Ok(tasks)
@@ -228,11 +228,21 @@ impl<'a> Merger<'a> {
     async fn test_final_tree(&mut self, tasks: &mut [MergedTask]) -> Result<Vec<&'a TaskState>> {
         let mut failed = Vec::new();
         for result in tasks.iter_mut().filter(|result| result.status == MergeStatus::Merged) {
-            let Some(known) = self.results.state().task(&result.id) else { continue };
-            if !self.tests.pass(known, &self.integration.tip, result).await? && result.status == MergeStatus::Rejected {
-                failed.push(known);
+            let Some(task) = self.results.state.task(&result.id) else { continue };
+            if !self.tests.pass(task, &self.integration.tip, result).await? && result.status == MergeStatus::Rejected {
+                failed.push(task);
             }
         }
         Ok(failed)
     }
+}
+
+fn conclude_without_work(task: &TaskState, result: &mut MergedTask) {
+    let (status, reason) = match task.status {
+        _ if task.branch.is_some() => (MergeStatus::Skipped, "its branch has been deleted"),
+        TaskStatus::Succeeded if task.artifacts.is_empty() => (MergeStatus::Merged, "it changed nothing"),
+        TaskStatus::Succeeded => (MergeStatus::Merged, "all its work is in its artifacts"),
+        _ => (MergeStatus::Skipped, "it has no branch"),
+    };
+    result.conclude(status, reason);
 }

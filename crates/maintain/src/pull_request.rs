@@ -1,17 +1,18 @@
 //! Pushes a run's branches, and opens a pull request for each through the user's `gh`.
 
 use std::fmt;
-use std::process::Stdio;
+use std::process::{Output, Stdio};
 
+use itertools::Itertools;
 use sandfan_core::text::{one_line, shorten};
 use sandfan_core::{Context, Error, ErrorKind, Hint, Result};
-use sandfan_plan::{Settings, StoredPlan, TaskSpec};
-use sandfan_runner::{StoredRun, TaskState};
+use sandfan_plan::{Settings, StoredPlan};
+use sandfan_runner::StoredRun;
 use sandfan_workspaces::summary;
 use serde::Serialize;
 use tokio::io::AsyncWriteExt;
 
-use crate::results::{Results, Work};
+use crate::results::{Results, RunTask, Work};
 
 /// GitHub takes 65,536 characters.
 const MAX_BODY: usize = 60_000;
@@ -99,14 +100,6 @@ impl PullRequests {
     }
 }
 
-/// A repository, as GitHub names it today.
-#[derive(PartialEq, Eq)]
-struct Hosted {
-    host: String,
-    owner: String,
-    name: String,
-}
-
 /// Pushes branches of `run`, and opens a pull request for each. It is safe to repeat.
 pub async fn open_pull_requests(
     settings: &Settings,
@@ -131,20 +124,21 @@ pub async fn open_pull_requests(
         Some(base) => Some(base.clone()),
         None => repo.upstream_branch().await,
     };
-    let gh = Gh(&results.plan.settings);
+    let gh = Gh { settings: &results.plan.settings, draft: wanted.draft };
     let fork_owner = gh.fork_owner(&remote).await?;
     let mut requests: Vec<PullRequest> = Vec::new();
-    for (task, known) in chosen {
-        let work = results.work_of(known).await;
-        if wanted.tasks.is_empty() && known.branch.is_none() && matches!(work, Ok(None)) {
+    for task in chosen {
+        let RunTask { spec, state } = task;
+        let work = results.work_of(state).await;
+        if wanted.tasks.is_empty() && state.branch.is_none() && matches!(work, Ok(None)) {
             continue;
         }
         // On top of the pull request of the one task that it came after, it shows only its own work.
         // A branch in a fork cannot be a base.
-        let is_below = |other: &&PullRequest| task.after == [other.id.as_str()] && other.url.is_some();
+        let is_below = |other: &&PullRequest| spec.after == [other.id.as_str()] && other.url.is_some();
         let below = if fork_owner.is_some() { None } else { requests.iter().find(is_below) };
         let base = below.and_then(|below| below.branch.as_ref()).or(base.as_ref());
-        let branch = work.as_ref().ok().and_then(|work| work.as_ref()?.branch.clone()).or(known.branch.clone());
+        let branch = work.as_ref().ok().and_then(|work| work.as_ref()?.branch.clone()).or(state.branch.clone());
         let mut hint = None;
         let open = async {
             let Some((Work { commit, .. }, branch)) = work?.zip(branch.as_ref()) else {
@@ -154,85 +148,85 @@ pub async fn open_pull_requests(
                 return Err(Error::other(format!("its branch was deleted, and {branch} is a later run's")));
             }
             if !wanted.force
-                && let Some(secrets) = results.about_secrets(known, &commit, &results.base).await?
+                && let Some(secrets) = results.about_secrets(state, &commit, &results.base).await?
             {
                 hint = Some(Hint::Force);
                 return Ok((PullRequestStatus::Rejected, secrets));
             }
             repo.push(&remote, branch).await?;
             let head = fork_owner.as_ref().map_or(branch.clone(), |owner| format!("{owner}:{branch}"));
-            gh.open(task, known, &head, base, wanted.draft).await
+            gh.open(task, &head, base).await
         };
         let (status, text) = open.await.unwrap_or_else(|error| (PullRequestStatus::Failed, format!("{error:#}")));
         let (url, error) = match status {
             PullRequestStatus::Opened | PullRequestStatus::Updated => (Some(text), None),
             _ => (None, Some(results.plan.settings.secrets.mask(&text))),
         };
-        requests.push(PullRequest { id: task.id.clone(), status, branch, url, error, hint });
+        requests.push(PullRequest { id: spec.id.clone(), status, branch, url, error, hint });
     }
     Ok(requests)
 }
 
 /// The user's `gh`, in the run's repository.
-struct Gh<'a>(&'a Settings);
+struct Gh<'a> {
+    settings: &'a Settings,
+    draft: bool,
+}
 
 impl Gh<'_> {
+    async fn run(&self, arguments: &[&str], input: &str) -> Result<Output> {
+        let mut gh = tokio::process::Command::new("gh");
+        gh.args(arguments).env_remove("GIT_DIR").env_remove("GIT_WORK_TREE").current_dir(self.settings.repo.root());
+        gh.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
+        let mut child = sandfan_process::spawn(&mut gh).context(|| "cannot start gh")?;
+        let stdin = child.stdin.take();
+        let feed = async { stdin?.write_all(input.as_bytes()).await.ok() };
+        let (_, output) = tokio::join!(feed, child.wait_with_output());
+        output.context(|| "cannot read gh's output")
+    }
+
     /// The owner of `remote`, if that is not the repository in which `gh` opens pull requests.
     async fn fork_owner(&self, remote: &str) -> Result<Option<String>> {
-        let Some(pushed_to) = self.0.repo.hosted_name(remote).await else { return Ok(None) };
+        let Some(pushed_to) = self.settings.repo.hosted_name(remote).await else { return Ok(None) };
         let target = self.view(None).await?;
-        if pushed_to.eq_ignore_ascii_case(&format!("{}/{}", target.owner, target.name)) {
+        let [host, owner, name] = &target;
+        if pushed_to.eq_ignore_ascii_case(&format!("{owner}/{name}")) {
             return Ok(None);
         }
         // The remote's URL may be from before a repository or its owner was renamed.
-        let source = self.view(Some(&format!("{}/{pushed_to}", target.host))).await?;
-        Ok((source != target).then_some(source.owner))
+        let source = self.view(Some(&format!("{host}/{pushed_to}"))).await?;
+        let [_, owner, _] = &source;
+        Ok((source != target).then(|| owner.clone()))
     }
 
-    /// Asks `gh` about a repository, by default the one that it takes this checkout for.
-    async fn view(&self, repository: Option<&str>) -> Result<Hosted> {
-        let mut gh = self.gh();
-        gh.args(["repo", "view"]).args(repository).args(["--json", "url", "--jq", ".url"]);
-        let output = sandfan_process::output(gh.stdin(Stdio::null())).await.context(|| "cannot start gh")?;
-        let url = String::from_utf8_lossy(&output.stdout);
-        match url.trim().split('/').collect::<Vec<_>>()[..] {
-            [_, "", host, owner, name] if output.status.success() => {
-                Ok(Hosted { host: host.into(), owner: owner.into(), name: name.into() })
-            }
-            _ => Err(Error::other(format!(
-                "nothing was pushed, since gh cannot find {}: {}",
-                repository.unwrap_or("the repository"),
-                self.0.secrets.mask(&one_line(&output.stderr, 1000))
-            ))),
+    /// The host, owner and name that a repository has today. By default it is the one that `gh` takes this checkout for.
+    async fn view(&self, repository: Option<&str>) -> Result<[String; 3]> {
+        let arguments = [&["repo", "view"], repository.as_slice(), &["--json", "url", "--jq", ".url"]].concat();
+        let output = self.run(&arguments, "").await?;
+        if output.status.success()
+            && let Some([_scheme, "", host, owner, name]) =
+                String::from_utf8_lossy(&output.stdout).trim().split('/').collect_array()
+        {
+            return Ok([host, owner, name].map(Into::into));
         }
-    }
-
-    fn gh(&self) -> tokio::process::Command {
-        let mut gh = tokio::process::Command::new("gh");
-        gh.env_remove("GIT_DIR").env_remove("GIT_WORK_TREE").current_dir(self.0.repo.root()).kill_on_drop(true);
-        gh
+        let repository = repository.unwrap_or("the repository");
+        let said = self.settings.secrets.mask(&one_line(&output.stderr, 1000));
+        Err(Error::other(format!("nothing was pushed, since gh cannot find {repository}: {said}")))
     }
 
     /// `head` is a branch, with `OWNER:` before it if it is in a fork.
-    async fn open(
-        &self,
-        task: &TaskSpec,
-        known: &TaskState,
-        head: &str,
-        base: Option<&String>,
-        draft: bool,
-    ) -> Result<(PullRequestStatus, String)> {
-        let title = self.0.public_subject(task);
-        let summary = self.0.secrets.mask(&summary(known));
-        let body = if summary.trim().is_empty() { format!("The work of the task `{}`.\n", task.id) } else { summary };
-        let mut gh = self.gh();
-        gh.args(["pr", "create", "--head", head, "--title", &title, "--body-file", "-"]);
-        gh.args(base.into_iter().flat_map(|base| ["--base", base])).args(draft.then_some("--draft"));
-        gh.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        let mut child = sandfan_process::spawn(&mut gh).context(|| "cannot start gh")?;
-        let stdin = child.stdin.take();
-        let feed = async { stdin?.write_all(shorten(&body, MAX_BODY).as_bytes()).await.ok() };
-        let output = tokio::join!(feed, child.wait_with_output()).1.context(|| "cannot read gh's output")?;
+    async fn open(&self, task: RunTask<'_>, head: &str, base: Option<&String>) -> Result<(PullRequestStatus, String)> {
+        let title = self.settings.public_subject(task.spec);
+        let mut body = self.settings.secrets.mask(&summary(task.state));
+        if body.trim().is_empty() {
+            body = format!("The work of the task `{}`.\n", task.spec.id);
+        }
+        let mut arguments = vec!["pr", "create", "--head", head, "--title", &title, "--body-file", "-"];
+        if let Some(base) = base {
+            arguments.extend(["--base", base]);
+        }
+        arguments.extend(self.draft.then_some("--draft"));
+        let output = self.run(&arguments, &shorten(&body, MAX_BODY)).await?;
         let last_line =
             |bytes: &[u8]| String::from_utf8_lossy(bytes).trim().lines().last().unwrap_or_default().to_owned();
         if output.status.success() {

@@ -1,20 +1,28 @@
 //! A run's results as they are now: each task's branch, and what speaks against taking it.
 
+use itertools::Itertools;
 use sandfan_core::text::{one_line, suggest};
 use sandfan_core::{Ancestry, Error, ErrorKind, GitRef, ObjectId, Result};
 use sandfan_git::Repo;
 use sandfan_plan::{RunPlan, Settings, StoredPlan, TaskSpec, in_order};
 use sandfan_runner::{RunState, Runs, StoredRun, TaskState, TaskStatus, lossy};
-use sandfan_workspaces::{RunFiles, TaskWorkspace};
+use sandfan_workspaces::RunFiles;
 
 use crate::integration::Integration;
 
 pub(crate) struct Results {
     pub(crate) run: StoredRun,
     pub(crate) plan: RunPlan,
-    state: RunState,
+    pub(crate) state: RunState,
     pub(crate) base: ObjectId,
     pub(crate) head: ObjectId,
+}
+
+/// One task: what was asked of it, and how that went.
+#[derive(Clone, Copy)]
+pub(crate) struct RunTask<'a> {
+    pub(crate) spec: &'a TaskSpec,
+    pub(crate) state: &'a TaskState,
 }
 
 /// A task's work.
@@ -25,7 +33,7 @@ pub(crate) struct Work {
 }
 
 pub(crate) fn listed(paths: impl IntoIterator<Item = impl AsRef<std::path::Path>>) -> String {
-    one_line(Vec::from_iter(paths.into_iter().map(lossy)).join(", "), 500)
+    one_line(paths.into_iter().map(lossy).join(", "), 500)
 }
 
 impl Results {
@@ -40,31 +48,34 @@ impl Results {
         &self.plan.settings.repo
     }
 
-    pub(crate) fn state(&self) -> &RunState {
-        &self.state
+    pub(crate) fn files(&self) -> RunFiles<'_> {
+        RunFiles { stored: &self.run, plan: &self.plan }
     }
 
     /// The user's branches and tags when the run began.
-    fn refs(&self) -> &[GitRef] {
+    pub(crate) fn refs(&self) -> &[GitRef] {
         self.plan.refs.as_deref().unwrap_or_default()
     }
 
-    /// The tasks that `names` stand for, or else all that succeeded and may have work, each after those that it waits for.
-    pub(crate) fn choose(&self, names: &[String]) -> Result<Vec<(&TaskSpec, &TaskState)>> {
-        let tasks = &self.plan.tasks;
-        let is_named = |task: &TaskSpec, name: &String| task.id == *name || task.group.as_ref() == Some(name);
-        if let Some(name) = names.iter().find(|name| !tasks.iter().any(|task| is_named(task, name))) {
-            let hint = suggest(name, tasks.iter().map(|task| task.id.as_str()));
-            return Err(Error::invalid(format!(
-                "the run {} has no task `{}`; {hint}",
-                self.run.id(),
-                one_line(name, 70)
-            )));
+    /// Every task, after those that it waits for.
+    pub(crate) fn tasks(&self) -> Vec<RunTask<'_>> {
+        let pairs = in_order(&self.plan.tasks, &self.state.tasks);
+        pairs.into_iter().map(|(spec, state)| RunTask { spec, state }).collect()
+    }
+
+    /// The tasks that `names` stand for, or else all that succeeded and may have work.
+    pub(crate) fn choose(&self, names: &[String]) -> Result<Vec<RunTask<'_>>> {
+        let specs = &self.plan.tasks;
+        let is_named = |spec: &TaskSpec, name: &String| spec.id == *name || spec.group.as_ref() == Some(name);
+        if let Some(name) = names.iter().find(|name| !specs.iter().any(|spec| is_named(spec, name))) {
+            let hint = suggest(name, specs.iter().map(|spec| spec.id.as_str()));
+            let message = format!("the run {} has no task `{}`; {hint}", self.run.id(), one_line(name, 70));
+            return Err(Error::invalid(message));
         }
-        let mut chosen = in_order(tasks, &self.state.tasks);
-        chosen.retain(|(task, known)| match names {
-            [] => known.status == TaskStatus::Succeeded && (known.branch.is_some() || known.workspace.is_some()),
-            _ => names.iter().any(|name| is_named(task, name)),
+        let mut chosen = self.tasks();
+        chosen.retain(|RunTask { spec, state }| match names {
+            [] => state.status == TaskStatus::Succeeded && (state.branch.is_some() || state.workspace.is_some()),
+            _ => names.iter().any(|name| is_named(spec, name)),
         });
         Ok(chosen)
     }
@@ -94,7 +105,7 @@ impl Results {
     }
 
     /// Whether a later run has taken the name of a task's branch, after it was deleted.
-    pub(crate) async fn is_anothers(&self, branch: &str, tip: &ObjectId, saved: &ObjectId) -> Result<bool> {
+    async fn is_anothers(&self, branch: &str, tip: &ObjectId, saved: &ObjectId) -> Result<bool> {
         if self.repo().is_ancestor(saved, tip).await.unwrap_or(false) {
             return Ok(false);
         }
@@ -113,19 +124,13 @@ impl Results {
         Ok(commit.map(|commit| Work { branch: Some(branch.clone()), commit }))
     }
 
-    /// The workspace that the task still has.
-    pub(crate) async fn workspace_of(&self, task: &TaskState) -> Result<Option<TaskWorkspace<'_>>> {
-        RunFiles { stored: &self.run, plan: &self.plan }.open(&self.state, task).await
-    }
-
     /// The task's work. What has been done by hand in a workspace that was kept is saved first.
     pub(crate) async fn work_of(&self, task: &TaskState) -> Result<Option<Work>> {
         let unread = |error: Error| {
             Error::new(error.kind(), "its kept workspace may hold edits, and cannot be read").with_source(error)
         };
         if task.status.has_ended()
-            && let Some(workspace) = self.workspace_of(task).await.map_err(unread)?
-            && let saved = workspace.save().await.map_err(unread)?
+            && let saved = self.files().save_edits(&self.state, task).await.map_err(unread)?
             && let Some(commit) = saved.commit
         {
             return Ok(Some(Work { branch: saved.branch, commit }));
@@ -147,8 +152,8 @@ impl Results {
         {
             places.extend(task.committed_secrets.iter().cloned());
         }
-        Ok((!places.is_empty())
-            .then(|| format!("a commit on it holds a secret or an included file ({})", listed(places))))
+        let problem = format!("a commit on it holds a secret or an included file ({})", listed(&places));
+        Ok((!places.is_empty()).then_some(problem))
     }
 
     /// A task may have meant a reset to undo commits. As with plain git, merging it does not, so the user is told.
@@ -159,28 +164,7 @@ impl Results {
         let merged = self.repo().merge_trees(task.base.as_ref().unwrap_or(&self.base), commit).await?;
         let kept = self.repo().changes(commit, &merged.tree).await?;
         let files = listed(kept.iter().map(|change| &change.path));
-        Ok((!kept.is_empty() && merged.conflicts.is_empty())
-            .then(|| format!("it amended, reset or rebased commits of yours, and their changes to {files} stay")))
-    }
-
-    /// Why `commit` is not merged onto `onto` unless that is forced.
-    pub(crate) async fn objection(
-        &self,
-        task: &TaskState,
-        commit: &ObjectId,
-        onto: &ObjectId,
-    ) -> Result<Option<String>> {
-        let (repo, base) = (self.repo(), task.base.as_ref().unwrap_or(&self.base));
-        if let Some(secrets) = self.about_secrets(task, commit, onto).await? {
-            return Ok(Some(secrets));
-        }
-        if let Some(unfinished) = task.unfinished
-            && task.commit.as_ref() == Some(commit)
-        {
-            return Ok(Some(unfinished.to_string()));
-        }
-        let undone = repo.undone_files(base, commit, self.refs()).await?;
-        Ok((!undone.is_empty())
-            .then(|| format!("it has commits of yours in its history without their changes to {}", listed(undone))))
+        let note = format!("it amended, reset or rebased commits of yours, and their changes to {files} stay");
+        Ok((!kept.is_empty() && merged.conflicts.is_empty()).then_some(note))
     }
 }

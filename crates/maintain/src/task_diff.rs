@@ -38,12 +38,12 @@ async fn masked(patch: &Payload, mut masker: Masker) -> Result<Payload> {
 pub async fn diff(settings: &Settings, run: &StoredRun, plan: &StoredPlan, task: &str) -> Result<TaskDiff> {
     let results = Results::read(settings, run, plan).await?;
     let missing = || Error::new(ErrorKind::NotFound, format!("the run {} has no task `{task}`", run.id()));
-    let task = results.state().task(task).ok_or_else(missing)?;
+    let task = results.state.task(task).ok_or_else(missing)?;
     let mut diff = TaskDiff::default();
     let Some(commit) = results.latest(task, &mut diff.notices).await? else {
         return Ok(TaskDiff { base: task.base.clone(), ..diff });
     };
-    let (from, to) = results.ends(task, &commit, &mut diff.notices).await?;
+    let (from, to) = results.range(task, &commit, &mut diff).await?;
     (diff.files, diff.patch) = tokio::try_join!(settings.repo.changes(&from, &to), settings.repo.patch(&from, &to))?;
     if let Some(secrets) = results.about_secrets(task, &commit, &from).await? {
         diff.patch = masked(&diff.patch, results.plan.settings.secrets.masker()).await?;
@@ -54,11 +54,7 @@ pub async fn diff(settings: &Settings, run: &StoredRun, plan: &StoredPlan, task:
 
 impl Results {
     async fn latest(&self, task: &TaskState, notices: &mut Vec<String>) -> Result<Option<ObjectId>> {
-        let in_workspace = async {
-            let Some(workspace) = self.workspace_of(task).await? else { return Ok(None) };
-            workspace.preview().await
-        };
-        match in_workspace.await {
+        match self.files().preview(&self.state, task).await {
             Ok(Some(commit)) => return Ok(Some(commit)),
             Ok(None) => {}
             Err(error) if task.commit.is_none() => return Err(error),
@@ -70,32 +66,25 @@ impl Results {
     }
 
     /// What to compare. Where a merge would bring nothing, or would conflict, that is the task's own change.
-    async fn ends(
-        &self,
-        task: &TaskState,
-        commit: &ObjectId,
-        notices: &mut Vec<String>,
-    ) -> Result<(ObjectId, ObjectId)> {
-        let (repo, start) = (self.repo(), self.start().await?);
-        let since =
-            |base: ObjectId| async move { Ok((repo.fork_point(&base, commit).await?.unwrap_or(base), commit.clone())) };
-        if start.holds(commit).await? {
-            notices.push("HEAD has this work already".into());
-            return since(task.base.clone().unwrap_or(self.base.clone())).await;
+    async fn range(&self, task: &TaskState, commit: &ObjectId, diff: &mut TaskDiff) -> Result<(ObjectId, ObjectId)> {
+        let repo = self.repo();
+        let start = self.start().await?;
+        let (base, notice) = if start.holds(commit).await? {
+            (task.base.as_ref().unwrap_or(&self.base), "HEAD has this work already".into())
         } else if self.plan.base_is_loose && !start.holds(&self.base).await? {
-            notices.push("a merge also brings the changes that were uncommitted when the run began".into());
-            return since(self.base.clone()).await;
+            (&self.base, "a merge also brings the changes that were uncommitted when the run began".into())
         } else if repo.fork_point(&start.lineage, commit).await?.is_none() {
-            notices.push("it shares no history with HEAD, so it cannot be merged".into());
-            return since(self.base.clone()).await;
+            (&self.base, "it shares no history with HEAD, so it cannot be merged".into())
         } else if repo.is_ancestor(&start.tip, commit).await? {
             return Ok((start.tip, commit.clone()));
-        }
-        let merged = repo.merge_trees(&start.lineage, commit).await?;
-        if merged.conflicts.is_empty() {
-            return Ok((start.tip, merged.tree));
-        }
-        notices.push(format!("it conflicts with your newer commits in {}", listed(&merged.conflicts)));
-        since(start.lineage).await
+        } else {
+            let merged = repo.merge_trees(&start.lineage, commit).await?;
+            if merged.conflicts.is_empty() {
+                return Ok((start.tip, merged.tree));
+            }
+            (&start.lineage, format!("it conflicts with your newer commits in {}", listed(&merged.conflicts)))
+        };
+        diff.notices.push(notice);
+        Ok((repo.fork_point(base, commit).await?.unwrap_or(base.clone()), commit.clone()))
     }
 }

@@ -1,7 +1,6 @@
 //! An agent that is an async function in this process, and what it is given.
 
 use std::ffi::OsStr;
-use std::fmt;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 
@@ -14,11 +13,13 @@ use crate::spec::TaskSpec;
 type Function = dyn Fn(AnyWorkspace, Assignment) -> BoxFuture<'static, Result<String>> + Send + Sync;
 
 /// An in-process agent. It returns its final message.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("AgentFunction")]
 pub struct AgentFunction(pub Arc<Function>);
 
 /// What an in-process agent is asked to do.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Assignment({task:?})")]
 pub struct Assignment {
     task: String,
     prompt: String,
@@ -71,17 +72,5 @@ impl Assignment {
     /// Adds a line to the task's log, which the run's listener gets as `Event::Activity`. Secrets are masked.
     pub async fn log(&self, line: impl Into<String>) {
         self.log.send(line.into() + "\n").await.ok();
-    }
-}
-
-impl fmt::Debug for AgentFunction {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("AgentFunction")
-    }
-}
-
-impl fmt::Debug for Assignment {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Assignment").field("task", &self.task).finish_non_exhaustive()
     }
 }

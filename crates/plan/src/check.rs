@@ -5,13 +5,14 @@ use std::fmt;
 use std::path::Path;
 use std::time::Duration;
 
+use itertools::Itertools;
 use sandfan_agents::{Limits, Request};
 use sandfan_core::text::{one_line, suggest};
 use sandfan_core::{Command, DiffOptions, Error, ErrorKind, Labels};
 use sandfan_secrets::still_withheld;
 
-use crate::plan::Plan;
-use crate::routing::Fault;
+use crate::plan::{Plan, depths};
+use crate::routing::{Fault, unsupported};
 use crate::settings::Settings;
 use crate::spec::{AgentOn, MAX_SUMMARIES, TOO_LONG, TaskSpec, Work};
 use crate::task::Task;
@@ -49,13 +50,7 @@ impl From<PlanError> for Error {
     }
 }
 
-/// About the most bytes that an agent is told after its prompt.
-fn longest_briefing(task: &TaskSpec) -> usize {
-    let summaries = if task.dependencies().next().is_some() { MAX_SUMMARIES } else { 0 };
-    3 * 1024 + summaries
-}
-
-fn invalid(key: &'static str, message: String) -> Fault {
+fn invalid(key: &'static str, message: impl Into<String>) -> Fault {
     (key, Error::invalid(message))
 }
 
@@ -64,12 +59,8 @@ impl Settings {
     pub fn check(&self, plan: &Plan) -> Result<(), PlanError> {
         let tasks = &plan.tasks;
         if let Some(origin) = plan.overflow {
-            return Err(PlanError {
-                task: Some(origin),
-                key: "task",
-                message: TOO_LARGE.into(),
-                kind: ErrorKind::TooLarge,
-            });
+            let message = TOO_LARGE.into();
+            return Err(PlanError { task: Some(origin), key: "task", message, kind: ErrorKind::TooLarge });
         }
         if !(1..=Plan::MAX_TASKS).contains(&tasks.len()) {
             let message = format!("the plan has {} tasks: it needs from 1 to {}", tasks.len(), Plan::MAX_TASKS);
@@ -92,7 +83,7 @@ impl Settings {
         let is_shadowed =
             |task: &TaskSpec| task.group.as_ref().is_some_and(|id| folded.contains_key(&id.to_ascii_lowercase()));
         if let Some(index) = tasks.iter().position(is_shadowed) {
-            return Err(locate(index, invalid("id", "duplicate id: another task has the id of its matrix".into())));
+            return Err(locate(index, invalid("id", "duplicate id: another task has the id of its matrix")));
         }
         let positions = tasks.iter().enumerate().map(|(index, task)| (task.id.as_str(), index)).collect();
         for (index, task) in tasks.iter().enumerate() {
@@ -104,10 +95,7 @@ impl Settings {
             };
             check().map_err(|fault| locate(index, fault))?;
         }
-        match find_cycle(tasks, &positions) {
-            Some((index, fault)) => Err(locate(index, fault)),
-            None => Ok(()),
-        }
+        check_cycles(tasks, &positions).map_err(|(index, fault)| locate(index, fault))
     }
 
     /// Checks one task whose plan has been checked before.
@@ -124,9 +112,9 @@ impl Settings {
     fn check_means(&self, task: &TaskSpec) -> Result<(), Fault> {
         self.route(task)?;
         if task.agent_on == AgentOn::Host && matches!(task.work, Work::Shell(_)) {
-            return Err(invalid("agent_on", "`run` has no agent to put on the host: remove `agent_on`".into()));
+            return Err(invalid("agent_on", "`run` has no agent to put on the host: remove `agent_on`"));
         } else if task.agent_on == AgentOn::Host && self.host().is_none() {
-            return Err(invalid("agent_on", "the runner has no provider for the host: it needs `worktree`".into()));
+            return Err(invalid("agent_on", "the runner has no provider for the host: it needs `worktree`"));
         }
 
         self.check_agent(task)
@@ -141,15 +129,14 @@ impl Settings {
             ("agent_on", task.agent_on == AgentOn::Host),
         ];
         let Some((key, _)) = asked.into_iter().find(|(_, is_asked)| *is_asked) else { return Ok(()) };
-        let message =
-            format!("`{}` is an in-process agent, to which `{key}` cannot apply: remove that", task.agent_name());
-        Err((key, Error::new(ErrorKind::Unsupported, message)))
+        let agent = task.agent_name();
+        Err(unsupported(key, format!("`{agent}` is an in-process agent, to which `{key}` cannot apply: remove that")))
     }
 
     fn check_agent(&self, task: &TaskSpec) -> Result<(), Fault> {
         let Work::Prompt { agent: name, prompt } = &task.work else {
             let refusal = "`model`, `tools`, `max_turns` and `max_cost` are for agents, not for `run`";
-            return if task.limits == Limits::default() { Ok(()) } else { Err(invalid("run", refusal.into())) };
+            return if task.limits == Limits::default() { Ok(()) } else { Err(invalid("run", refusal)) };
         };
         if !self.agents.contains_key(name) && !self.functions.contains_key(name) {
             let hint = suggest(name, self.agents.keys().chain(self.functions.keys()).map(String::as_str));
@@ -167,9 +154,11 @@ impl Settings {
         }
         if self.max_cost.is_some() && !agent.reports_cost() {
             let message = format!("`{name}` cannot be held to the run's `max_cost`: remove that, and use `timeout`");
-            return Err(("agent", Error::new(ErrorKind::Unsupported, message)));
+            return Err(unsupported("agent", message));
         }
-        let longest = format!("{prompt}{}", " ".repeat(longest_briefing(task)));
+        // An agent is briefed after its prompt, in about this many bytes at most.
+        let summaries = if task.dependencies().next().is_some() { MAX_SUMMARIES } else { 0 };
+        let longest = format!("{prompt}{}", " ".repeat(3 * 1024 + summaries));
         let request = Request::new(if agent.is_briefed() { &longest } else { prompt }, Path::new("/"), Path::new("/"));
         agent.invocation(&request.limits(task.limits.clone())).map(drop).map_err(|error| {
             let fix = "use {prompt_file} in its command, or no placeholder to read stdin";
@@ -184,7 +173,7 @@ fn check_id<'a>(task: &'a TaskSpec, folded: &mut HashMap<String, &'a str>) -> Re
         return Err(invalid("id", format!("the id is not safe in a branch's name: {}", Labels::RULE)));
     }
     match folded.insert(task.id.to_ascii_lowercase(), &task.id) {
-        Some(other) if other == task.id => Err(invalid("id", "duplicate id: give each task its own".into())),
+        Some(other) if other == task.id => Err(invalid("id", "duplicate id: give each task its own")),
         Some(other) => Err(invalid("id", format!("duplicate id: it differs from `{other}` only in case; rename one"))),
         None => Ok(()),
     }
@@ -216,26 +205,21 @@ fn check_settings(task: &TaskSpec) -> Result<(), Fault> {
     } else if !task.matrix.is_empty() {
         return Err(invalid("matrix", format!("its matrix takes the plan past {} tasks", Plan::MAX_TASKS)));
     }
-    if let Some(glob) =
-        task.caching.files.iter().find(|glob| DiffOptions::default().artifacts([*glob]).validate().is_err())
-    {
-        return Err(invalid(
-            "prepare_files",
-            format!("{glob:?} is not a path inside the repository, as in \"**/package.json\""),
-        ));
+    let check_glob = |glob: &String| DiffOptions::default().artifacts([glob]).validate();
+    if let Some(glob) = task.caching.files.iter().find(|glob| check_glob(glob).is_err()) {
+        let message = format!("{glob:?} is not a path inside the repository, as in \"**/package.json\"");
+        return Err(invalid("prepare_files", message));
     }
     DiffOptions::default().artifacts(&task.artifacts).validate().map_err(|error| ("artifacts", error))?;
-    let run = match &task.work {
-        Work::Prompt { prompt, .. } if prompt.trim().is_empty() => {
-            return Err(invalid("prompt", "the prompt is empty".into()));
-        }
+    let is_empty = task.work.text().trim().is_empty();
+    match &task.work {
+        Work::Shell(_) if is_empty => return Err(invalid("run", "the command is empty")),
+        Work::Prompt { .. } if is_empty => return Err(invalid("prompt", "the prompt is empty")),
         Work::Prompt { prompt, .. } if prompt.len() > Task::MAX_PROMPT_BYTES => {
-            return Err(("prompt", Error::new(ErrorKind::TooLarge, format!("the prompt is {}", TOO_LONG))));
+            return Err(("prompt", Error::new(ErrorKind::TooLarge, format!("the prompt is {TOO_LONG}"))));
         }
-        Work::Shell(line) if line.trim().is_empty() => return Err(invalid("run", "the command is empty".into())),
-        Work::Shell(line) => Some(line),
-        Work::Prompt { .. } => None,
-    };
+        _ => {}
+    }
     let with_env = task.env.iter().fold(Command::new("sh"), |command, (name, value)| command.env(name, value));
     with_env.validate().map_err(|error| (if task.group.is_some() { "matrix" } else { "env" }, error))?;
     for name in &task.pass_env {
@@ -244,54 +228,34 @@ fn check_settings(task: &TaskSpec) -> Result<(), Fault> {
             return Err(invalid("pass_env", format!("{name} is not set: export it, or take it out of `pass_env`")));
         }
     }
-    for (key, line) in [("run", run), ("prepare", task.prepare.as_ref()), ("verify", task.verify.as_ref())] {
-        if let Some(line) = line {
-            Command::shell(line).validate().map_err(|error| (key, error))?;
-        }
+    for (key, line) in task.shell_lines() {
+        Command::shell(line).validate().map_err(|error| (key, error))?;
     }
     if task.resilience.save_every.is_zero() {
-        return Err(invalid("save_every", "`save_every` is zero: give it a time, as in \"5m\"".into()));
+        return Err(invalid("save_every", "`save_every` is zero: give it a time, as in \"5m\""));
     }
     if task.limits.max_turns == Some(0) {
-        return Err(invalid("max_turns", "`max_turns` is zero: leave it out for no limit".into()));
+        return Err(invalid("max_turns", "`max_turns` is zero: leave it out for no limit"));
     }
     for (key, limit) in [("timeout", task.timeout), ("idle_timeout", task.idle_timeout)] {
         if limit == Some(Duration::ZERO) {
-            return Err(invalid(key, "the timeout is zero: leave it out for no limit".into()));
+            return Err(invalid(key, "the timeout is zero: leave it out for no limit"));
         }
     }
     Ok(())
 }
 
-/// A depth-first search with a stack of its own, since a chain may be thousands of tasks long.
-fn find_cycle(tasks: &[TaskSpec], positions: &HashMap<&str, usize>) -> Option<(usize, Fault)> {
-    let edges = |index: usize| tasks[index].dependencies().filter_map(|name| positions.get(name.as_str()).copied());
-    let mut visited = vec![false; tasks.len()];
-    let mut on_path = vec![false; tasks.len()];
-    for start in 0..tasks.len() {
-        if visited[start] {
-            continue;
-        }
-        let mut path = vec![(start, edges(start))];
-        while let Some((index, remaining)) = path.last_mut() {
-            visited[*index] = true;
-            on_path[*index] = true;
-            match remaining.next() {
-                Some(next) if on_path[next] => {
-                    let cycle = path.iter().map(|(index, _)| *index).skip_while(|&index| index != next).chain([next]);
-                    let names: Vec<_> = cycle.map(|index| tasks[index].id.as_str()).collect();
-                    let key = if tasks[next].after.iter().any(|name| name == names[1]) { "after" } else { "collect" };
-                    let message = format!("it waits for itself in a cycle, {}; remove one link", names.join(" -> "));
-                    return Some((next, invalid(key, message)));
-                }
-                Some(next) if !visited[next] => path.push((next, edges(next))),
-                Some(_) => {}
-                None => {
-                    on_path[*index] = false;
-                    path.pop();
-                }
-            }
-        }
-    }
-    None
+/// Fails with the position of a task that waits for itself.
+fn check_cycles(tasks: &[TaskSpec], positions: &HashMap<&str, usize>) -> Result<(), (usize, Fault)> {
+    // A task with no depth waits for another with none, so following those leads into a cycle.
+    let depths = depths(tasks);
+    let is_stuck = |index: &usize| depths[*index] == 0;
+    let next = |index: &usize| tasks[*index].dependencies().map(|name| positions[name.as_str()]).find(is_stuck);
+    let path = |from| std::iter::successors(from, next);
+    let Some(first) = path((0..tasks.len()).find(is_stuck)).duplicates().next() else { return Ok(()) };
+    let rest = path(next(&first)).take_while_inclusive(|&index| index != first);
+    let names = [first].into_iter().chain(rest).map(|index| &tasks[index].id).collect_vec();
+    let key = if tasks[first].after.contains(names[1]) { "after" } else { "collect" };
+    let message = format!("it waits for itself in a cycle, {}; remove one link", names.iter().join(" -> "));
+    Err((first, invalid(key, message)))
 }

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::fmt;
 
 use sandfan_agents::{Agent, is_on};
 use sandfan_core::Command;
@@ -12,6 +11,8 @@ use crate::spec::TaskSpec;
 type Variables = BTreeMap<String, OsString>;
 
 /// The variables that a task sets or passes on, and those that only its agent's program gets.
+#[derive(derive_more::Debug)]
+#[debug("Environment({:?})", own.keys())]
 pub struct Environment {
     own: Variables,
     agents: Variables,
@@ -57,10 +58,4 @@ impl Environment {
 
 fn add(variables: &Variables, command: Command) -> Command {
     variables.iter().fold(command, |command, (name, value)| command.env(name, value))
-}
-
-impl fmt::Debug for Environment {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_set().entries(self.own_names()).finish()
-    }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
+use itertools::Itertools;
 use sandfan_core::Labels;
 
 use crate::spec::{TaskSpec, Work};
@@ -84,18 +85,14 @@ impl TaskSpec {
 
     /// The name of a matrix value that one of its shell lines asks for, and that could not be put there.
     pub(crate) fn unfilled(&self) -> Option<(&'static str, &String)> {
-        let run = if let Work::Shell(line) = &self.work { Some(line.as_str()) } else { None };
-        let lines = [("run", run), ("prepare", self.prepare.as_deref()), ("verify", self.verify.as_deref())];
         let is_in = |line: &str, name: &String| {
             let is_unfit = self.env.get(name).is_some_and(|value| !is_plain_word(value));
             is_unfit && line.match_indices(&format!("{{{name}}}")).any(|(at, _)| !line[..at].ends_with('$'))
         };
-        lines.into_iter().find_map(|(key, line)| {
-            Some((key, self.caching.axes.iter().find(|name| line.is_some_and(|line| is_in(line, name)))?))
-        })
+        self.shell_lines().find_map(|(key, line)| Some((key, self.caching.axes.iter().find(|name| is_in(line, name))?)))
     }
 
-    pub(crate) fn combinations(&self) -> usize {
+    fn combinations(&self) -> usize {
         self.matrix.iter().fold(1, |count: usize, (_, values)| count.saturating_mul(values.len()))
     }
 }
@@ -104,15 +101,7 @@ impl TaskSpec {
 fn members(task: &TaskSpec) -> Vec<TaskSpec> {
     let bare = TaskSpec { matrix: Vec::new(), group: Some(task.id.clone()), ..task.clone() };
     let mut taken = HashSet::new();
-    let member = |number: usize| {
-        let mut rest = number;
-        let pick = |(name, values): &'_ (String, Vec<String>)| {
-            let value = values[rest % values.len()].clone();
-            rest /= values.len();
-            (name.clone(), value)
-        };
-        let mut chosen: Vec<_> = task.matrix.iter().rev().map(pick).collect();
-        chosen.reverse();
+    let member = |(number, chosen): (usize, Vec<(String, String)>)| {
         let mut member = bare.clone();
         member.id = chosen.iter().fold(task.id.clone(), |id, (_, value)| format!("{id}-{}", slug(value)));
         if !Labels::is_valid(&member.id) || !taken.insert(member.id.to_ascii_lowercase()) {
@@ -123,7 +112,8 @@ fn members(task: &TaskSpec) -> Vec<TaskSpec> {
         member.env.extend(chosen);
         member
     };
-    (0..task.combinations()).map(member).collect()
+    let axes = task.matrix.iter().map(|(name, values)| values.iter().map(|value| (name.clone(), value.clone())));
+    axes.multi_cartesian_product().enumerate().map(member).collect()
 }
 
 fn slug(value: &str) -> String {

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use crate::matrix;
-use crate::spec::TaskSpec;
+use crate::spec::{TaskSpec, words};
 use crate::task::Task;
 
 /// The tasks of a run. Tasks that are ready start in this order.
@@ -23,26 +23,28 @@ impl Plan {
     /// Makes a task id out of each text: its first words, and a number if that id is taken.
     pub fn ids_for(texts: impl IntoIterator<Item = impl AsRef<str>>) -> Vec<String> {
         let mut taken = HashSet::new();
-        let id = |text: &str| {
-            let words = text.split(|char: char| !char.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
-            let mut slug = String::new();
-            for word in words.take(6) {
-                if !slug.is_empty() && slug.len() + word.len() >= 40 {
-                    break;
-                }
-                slug = format!("{slug}-{:.40}", word.to_ascii_lowercase());
-            }
-            slug.get(1..).unwrap_or("task").to_owned()
+        let mut id_for = |text: &str| {
+            let stem = first_words(text);
+            let numbered = (2..).map(|number| format!("{stem}-{number}"));
+            std::iter::once(stem.clone()).chain(numbered).find(|id| taken.insert(id.clone())).unwrap_or_default()
         };
-        let unique = |slug: String| {
-            let numbered = (2..).map(|number| format!("{slug}-{number}"));
-            std::iter::once(slug.clone()).chain(numbered).find(|id| taken.insert(id.clone())).unwrap_or_default()
-        };
-        texts.into_iter().map(|text| id(text.as_ref())).map(unique).collect()
+        texts.into_iter().map(|text| id_for(text.as_ref())).collect()
     }
 }
 
-/// For each task, one more than the greatest depth among those that it waits for.
+/// The start of a text, as an id.
+pub(crate) fn first_words(text: &str) -> String {
+    let mut id = String::new();
+    for word in words(text).take(6) {
+        if !id.is_empty() && id.len() + word.len() >= 40 {
+            break;
+        }
+        id += &format!("-{:.40}", word.to_ascii_lowercase());
+    }
+    id.strip_prefix('-').unwrap_or("task").into()
+}
+
+/// For each task, one more than the greatest depth among those that it waits for. It is 0 if they lead to a cycle.
 pub fn depths(tasks: &[TaskSpec]) -> Vec<usize> {
     let positions: HashMap<_, _> = tasks.iter().enumerate().map(|(index, task)| (&task.id, index)).collect();
     let mut waiters = vec![Vec::new(); tasks.len()];
@@ -53,11 +55,12 @@ pub fn depths(tasks: &[TaskSpec]) -> Vec<usize> {
             unmet[index] += 1;
         }
     }
-    let mut depths = vec![1; tasks.len()];
+    let mut depths = vec![0; tasks.len()];
     let mut ready = Vec::from_iter((0..tasks.len()).filter(|&index| unmet[index] == 0));
-    while let Some(earlier) = ready.pop() {
-        for &index in &waiters[earlier] {
-            depths[index] = depths[index].max(depths[earlier] + 1);
+    while let Some(next) = ready.pop() {
+        let earlier = tasks[next].dependencies().filter_map(|name| positions.get(name));
+        depths[next] = 1 + earlier.map(|&index| depths[index]).max().unwrap_or(0);
+        for &index in &waiters[next] {
             unmet[index] -= 1;
             if unmet[index] == 0 {
                 ready.push(index);
@@ -105,5 +108,16 @@ mod tests {
         let texts = ["Fix the login bug!", "add /users", "add users", "add users 2", "日本語", "", &long];
         let ids = ["fix-the-login-bug", "add-users", "add-users-2", "add-users-2-2", "task", "task-2", &long[..40]];
         assert_eq!(Plan::ids_for(texts), ids);
+    }
+
+    #[test]
+    fn a_task_that_leads_to_a_cycle_has_no_depth() {
+        let links = [("first", None), ("second", Some("first")), ("outside", Some("loop")), ("loop", Some("loop"))];
+        let task = |(id, after): (&str, Option<&str>)| TaskSpec {
+            id: id.into(),
+            after: after.into_iter().map(Into::into).collect(),
+            ..TaskSpec::default()
+        };
+        assert_eq!(depths(&links.map(task)), [1, 2, 0, 0]);
     }
 }

@@ -83,11 +83,8 @@ impl Settings {
                 notices.insert(format!("these fields of `{name}` are not applied: {}", agent.unapplied().join(", ")));
             }
             if !named.isolates() && self.is_first_use(name, named) {
-                let permissions = agent.permissions();
-                notices.insert(format!(
-                    "`{}` is not a sandbox: `{name}` runs as you there, and {permissions}",
-                    named.name
-                ));
+                let warning = format!("`{}` is not a sandbox: `{name}` runs as you there", named.name);
+                notices.insert(format!("{warning}, and {}", agent.permissions()));
             }
         }
         notices

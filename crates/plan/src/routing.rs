@@ -1,5 +1,6 @@
 //! Which provider a task runs on, and where it goes if that one fails it.
 
+use itertools::Itertools;
 use sandfan_core::{Capability, Error, ErrorKind, Provider, Resources, Source, Spec};
 
 use crate::settings::{NamedProvider, Settings};
@@ -7,6 +8,10 @@ use crate::spec::TaskSpec;
 
 /// An error, with the task's setting that is at fault.
 pub(crate) type Fault = (&'static str, Error);
+
+pub(crate) fn unsupported(key: &'static str, message: String) -> Fault {
+    (key, Error::new(ErrorKind::Unsupported, message))
+}
 
 /// The providers of one task.
 #[derive(Debug, Default)]
@@ -17,16 +22,6 @@ pub struct Route<'a> {
     pub why: String,
     /// Why each fallback that is left out is.
     pub passed_over: Vec<String>,
-}
-
-fn needs_of(task: &TaskSpec) -> Vec<Capability> {
-    let mut needs = task.resilience.requires.clone();
-    if task.resources.gpu.is_some() {
-        needs.push(Capability::Gpu);
-    }
-    needs.sort();
-    needs.dedup();
-    needs
 }
 
 impl Settings {
@@ -58,7 +53,9 @@ impl Settings {
             return Ok((self.provider(name).map_err(|error| ("provider", error))?, "it is named".into()));
         }
         let default = self.providers.first().ok_or(("provider", Error::invalid("the runner has no provider")))?;
-        let needs = needs_of(task);
+        let gpu = task.resources.gpu.is_some().then_some(&Capability::Gpu);
+        let needs = task.resilience.requires.iter().chain(gpu).sorted().dedup();
+        let needs = needs.map(|need| format!("`{need}`")).join(" and ");
         if needs.is_empty() {
             return Ok((default, "it is the default".into()));
         }
@@ -66,7 +63,6 @@ impl Settings {
             Some(names) => names.iter().filter_map(|name| self.provider(name).ok()).collect(),
             None => self.providers.iter().collect(),
         };
-        let needs = Vec::from_iter(needs.iter().map(|need| format!("`{need}`"))).join(" and ");
         let mut refusals = Vec::new();
         for named in [default].into_iter().chain(others.into_iter().filter(|named| named.name != default.name)) {
             match self.admit(named, task) {
@@ -74,22 +70,18 @@ impl Settings {
                 Err((_, error)) => refusals.push(error.message().to_owned()),
             }
         }
-        let message = format!("{}; add a [providers.NAME] table for one that will do", refusals.join("; "));
         let key = if task.resilience.requires.is_empty() { "gpu" } else { "requires" };
-        Err((key, Error::new(ErrorKind::Unsupported, message)))
+        Err(unsupported(key, format!("{}; add a [providers.NAME] table for one that will do", refusals.join("; "))))
     }
 
     /// Whether the provider may be used, and can do what the task asks.
     fn admit(&self, NamedProvider { name, provider, .. }: &NamedProvider, task: &TaskSpec) -> Result<(), Fault> {
-        let unsupported = |key, message| Err((key, Error::new(ErrorKind::Unsupported, message)));
         if self.local_only && !provider.is_local() {
-            return unsupported(
-                "provider",
-                format!("`{name}` takes code off this machine, which `local_only` forbids"),
-            );
+            let message = format!("`{name}` takes code off this machine, which `local_only` forbids");
+            return Err(unsupported("provider", message));
         }
         if let Some(need) = task.resilience.requires.iter().find(|need| !provider.capabilities().has(**need)) {
-            return unsupported("requires", format!("`{name}` lacks `{need}`"));
+            return Err(unsupported("requires", format!("`{name}` lacks `{need}`")));
         }
         let validate = |key, spec: Spec| {
             let refusal = |error: Error| (key, Error::new(error.kind(), format!("on `{name}`, {}", error.message())));

@@ -4,11 +4,13 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
+use itertools::Itertools;
 use sandfan_agents::Limits;
 use sandfan_core::text::one_line;
 use sandfan_core::{Capability, DiffOptions, Labels, Resources};
 use sandfan_secrets::{Secret, Secrets, is_secret};
 use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
 
 /// New, uncommitted files above this size stay off the branch, unless a task says otherwise.
 pub const MAX_FILE_SIZE: u64 = 50_000_000;
@@ -18,7 +20,8 @@ pub const MAX_SUMMARIES: usize = 24 * 1024;
 pub const TOO_LONG: &str = "past the limit of 16 MiB: put the text in a file in the repository, and name that";
 
 /// The settings of a [`Task`](crate::Task), whose methods describe them.
-#[derive(Clone, Default, Serialize, Deserialize)]
+#[derive(Clone, Default, derive_more::Debug, Serialize, Deserialize)]
+#[debug("TaskSpec({id:?}, {:?})", self.agent_name())]
 #[expect(missing_docs, reason = "each field is described once, on the method of `Task` that sets it")]
 pub struct TaskSpec {
     pub id: String,
@@ -53,7 +56,7 @@ pub struct TaskSpec {
 }
 
 /// What a task does.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, SmartDefault, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Work {
     /// It gives an agent a prompt.
@@ -63,15 +66,9 @@ pub enum Work {
         /// The prompt.
         prompt: String,
     },
-    /// It runs a shell line.
-    Shell(String),
-}
-
-impl Default for Work {
-    /// A line that does nothing.
-    fn default() -> Self {
-        Self::Shell(":".into())
-    }
+    /// It runs a shell line, by default one that does nothing.
+    #[default]
+    Shell(#[default = ":"] String),
 }
 
 impl Work {
@@ -145,28 +142,18 @@ impl Folders {
 }
 
 /// What a task needs of a provider, and what is done about one that fails it.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, SmartDefault, Serialize, Deserialize)]
 pub struct Resilience {
     pub(crate) requires: Vec<Capability>,
     pub(crate) fallback: Vec<String>,
     /// How many more times it is tried on each provider.
     pub retries: u32,
     /// How often its work is fetched while it runs.
+    #[default(Duration::from_secs(5 * 60))]
     pub save_every: Duration,
     /// How long its workspace waits for a runner.
+    #[default(Duration::from_secs(24 * 3600))]
     pub collect_within: Duration,
-}
-
-impl Default for Resilience {
-    fn default() -> Self {
-        Self {
-            requires: Vec::new(),
-            fallback: Vec::new(),
-            retries: 0,
-            save_every: Duration::from_secs(5 * 60),
-            collect_within: Duration::from_secs(24 * 3600),
-        }
-    }
 }
 
 /// Whether set-up may come from a snapshot, and what decides if one still fits.
@@ -198,8 +185,8 @@ impl TaskSpec {
         if Labels::is_valid(name) {
             return name.into();
         }
-        let words = name.split(|char: char| !char.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
-        let label: String = Vec::from_iter(words).join("-").chars().take(64).collect();
+        let mut label = words(name).join("-");
+        label.truncate(64);
         if label.is_empty() { "agent".into() } else { label }
     }
 
@@ -249,6 +236,13 @@ impl TaskSpec {
         self.env.iter().filter(|(name, value)| is_plain(name, value)).collect()
     }
 
+    /// Its shell lines, each after the name of its setting.
+    pub(crate) fn shell_lines(&self) -> impl Iterator<Item = (&'static str, &String)> {
+        let run = if let Work::Shell(line) = &self.work { Some(line) } else { None };
+        let lines = [("run", run), ("prepare", self.prepare.as_ref()), ("verify", self.verify.as_ref())];
+        lines.into_iter().filter_map(|(key, line)| Some((key, line?)))
+    }
+
     /// The texts that are the user's own.
     pub(crate) fn texts(&self) -> impl Iterator<Item = &str> {
         let others = self.prepare.iter().chain(&self.verify).chain(self.env.values());
@@ -270,8 +264,7 @@ pub fn subject(text: &str) -> String {
     one_line(text.trim().lines().next().unwrap_or_default(), 72)
 }
 
-impl fmt::Debug for TaskSpec {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("TaskSpec").field("id", &self.id).field("agent", &self.agent_name()).finish_non_exhaustive()
-    }
+/// The runs of ASCII letters and digits in a text.
+pub(crate) fn words(text: &str) -> impl Iterator<Item = &str> {
+    text.split(|char: char| !char.is_ascii_alphanumeric()).filter(|word| !word.is_empty())
 }

@@ -1,7 +1,6 @@
 //! What a run works from, and the form in which that is kept so that another process can continue it.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -34,7 +33,8 @@ pub struct RunPlan {
 }
 
 /// The tasks, agents and settings of a run, less its secrets.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, derive_more::Debug, Serialize, Deserialize)]
+#[debug("StoredPlan({source:?})")]
 pub struct StoredPlan {
     version: u32,
     source: Option<PathBuf>,
@@ -128,6 +128,11 @@ impl RunPlan {
         }
     }
 
+    /// The tasks of an earlier run, with their secrets still withheld. Unlike [`load`](Self::load), it reads no file.
+    pub fn tasks_of(stored: &StoredPlan) -> Vec<TaskSpec> {
+        stored.tasks.iter().map(StoredTask::to_spec).collect()
+    }
+
     /// Joins an earlier run's plan to the providers of `settings`, and puts back the secrets that can be found.
     pub fn load(settings: &Settings, stored: &StoredPlan) -> Result<Self> {
         let mut settings = settings.clone();
@@ -138,7 +143,7 @@ impl RunPlan {
         settings.agents.retain(|name, _| !stored.functions.contains(name));
         settings.agents.extend(stored.agents.clone());
 
-        let tasks = Vec::from_iter(stored.tasks.iter().map(StoredTask::to_spec));
+        let tasks = Self::tasks_of(stored);
         let mut settings = settings.with_secrets_of(&tasks, &stored.fingerprints)?;
         let secrets = settings.secrets.clone();
         for (name, agent) in &stored.agents {
@@ -196,12 +201,6 @@ impl StoredPlan {
             }
             withheld.retain(|name| !spec.env.contains_key(name));
         }
-    }
-}
-
-impl fmt::Debug for StoredPlan {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("StoredPlan").field("source", &self.source).finish_non_exhaustive()
     }
 }
 

@@ -31,12 +31,12 @@ pub(crate) fn in_files(root: &Path, mut paths: Vec<PathBuf>) -> Vec<Secret> {
     found
 }
 
-/// A name that [`Secrets::withhold`](super::Secrets::withhold) can store.
+/// A name that [`Secrets::withhold`](crate::Secrets::withhold) can store.
 fn secret(name: &str, value: &str) -> Secret {
     Secret::new(&name.replace(|char: char| !char.is_ascii_alphanumeric(), "_"), value)
 }
 
-/// `name` is that of the file.
+/// The secrets in the text of the file or the variable `name`.
 pub(crate) fn in_text(name: &str, text: &str) -> Vec<Secret> {
     let text = text.trim_start_matches('\u{feff}').trim();
     let mut found = in_private_keys(name, text);
@@ -46,7 +46,7 @@ pub(crate) fn in_text(name: &str, text: &str) -> Vec<Secret> {
     }
     for (key, value) in text.lines().flat_map(settings) {
         found.extend(password_in_url(value).map(|password| secret(&format!("{key}_PASSWORD"), password)));
-        // `$OTHER` stands for a secret, and is none.
+        // `${OTHER}` stands for a secret, and is none.
         if is_secret(key, value) && !value.starts_with("${") && !value.contains("PRIVATE KEY-----") {
             found.push(secret(key, value));
         }
@@ -77,14 +77,13 @@ fn settings(line: &str) -> Vec<(&str, &str)> {
 
 /// The value at the start of `text`, without its quotes or a comment after it.
 fn value(text: &str) -> Option<&str> {
-    match text.chars().next()? {
-        quote @ ('"' | '\'' | '`') => {
-            let inside = &text[1..];
-            let end = inside.match_indices(quote).find(|(at, _)| !inside[..*at].ends_with('\\'));
-            Some(&inside[..end.map_or(inside.len(), |(at, _)| at)])
-        }
-        _ => text.split(" #").next().map(str::trim_end),
+    let quote = text.chars().next()?;
+    if !['"', '\'', '`'].contains(&quote) {
+        return text.split(" #").next().map(str::trim_end);
     }
+    let inside = &text[1..];
+    let closing = inside.match_indices(quote).map(|(at, _)| at).find(|&at| !inside[..at].ends_with('\\'));
+    Some(&inside[..closing.unwrap_or(inside.len())])
 }
 
 #[cfg(test)]

@@ -6,9 +6,9 @@ mod mask;
 mod names;
 mod pieces;
 
-use std::collections::{BTreeSet, HashSet};
-use std::fmt;
+use std::collections::BTreeSet;
 
+use itertools::Itertools;
 use sandfan_core::{Context, ObjectId, Result};
 use sandfan_git::Repo;
 
@@ -24,7 +24,8 @@ const MIN_SECRET: usize = 6;
 const MAX_ORDINARY_WORD: usize = 10;
 
 /// A secret, with the name of the variable or the setting that holds it.
-#[derive(Clone)]
+#[derive(Clone, PartialEq, Eq, Hash, derive_more::Debug)]
+#[debug("Secret({name:?})")]
 pub struct Secret {
     name: String,
     value: String,
@@ -53,25 +54,23 @@ impl Secret {
 
 /// The secrets in one variable: its value, or else the password in its URL.
 fn in_variable(name: &str, value: &str, is_named_as_secret: bool) -> Vec<Secret> {
-    let mut found =
-        Vec::from_iter(password_in_url(value).map(|password| Secret::new(&format!("{name}_PASSWORD"), password)));
+    let mut found = Vec::new();
+    if let Some(password) = password_in_url(value) {
+        found.push(Secret::new(&format!("{name}_PASSWORD"), password));
+    }
     if is_secret(name, value) || (is_named_as_secret && !is_plainly_no_secret(name, value)) {
         found.push(Secret::new(name, value.trim()));
         // A key of many lines may be printed a line at a time.
-        found.extend(files::in_text(name, value).into_iter().filter(|_| value.trim().contains('\n')));
+        if value.trim().contains('\n') {
+            found.extend(files::in_text(name, value));
+        }
     }
     found
 }
 
-fn inherited() -> Vec<Secret> {
-    let read = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
-        Some(in_variable(name.to_str()?, value.to_str()?, false))
-    };
-    std::env::vars_os().filter_map(read).flatten().collect()
-}
-
 /// All the secrets of a run.
-#[derive(Default)]
+#[derive(Default, derive_more::Debug)]
+#[debug("Secrets")]
 pub struct Secrets {
     /// The longest first.
     known: Vec<Secret>,
@@ -84,12 +83,13 @@ impl Secrets {
     /// Adds to `known` those of this process's environment, and of the files that `include` or
     /// `.worktreeinclude` matches. `earlier` stands for those that the run's first runner knew.
     pub fn gather(mut known: Vec<Secret>, repo: &Repo, include: &[String], earlier: &[Fingerprint]) -> Result<Self> {
-        known.extend(inherited());
+        for (name, value) in std::env::vars_os() {
+            if let (Some(name), Some(value)) = (name.to_str(), value.to_str()) {
+                known.extend(Secret::in_variable(name, value));
+            }
+        }
         known.extend(files::in_files(repo.root(), repo.included_files(include)?));
-        let mut seen = HashSet::new();
-        known.retain(|secret| {
-            secret.value.len() >= MIN_SECRET && seen.insert((secret.name.clone(), secret.value.clone()))
-        });
+        let mut known = known.into_iter().filter(|secret| secret.value.len() >= MIN_SECRET).unique().collect_vec();
         known.sort_by_key(|secret| std::cmp::Reverse(secret.value.len()));
 
         let is_forgotten = |print: &&Fingerprint| !known.iter().any(|secret| print.matches(secret.value.as_bytes()));
@@ -100,12 +100,8 @@ impl Secrets {
 
     /// What lets a later process mask them, although it does not have them.
     pub fn fingerprints(&self) -> Vec<Fingerprint> {
-        let values = BTreeSet::from_iter(self.known.iter().map(|secret| &secret.value));
-        values
-            .into_iter()
-            .filter(|value| !value.contains('\n'))
-            .map(|value| Fingerprint::of(value.as_bytes()))
-            .collect()
+        let values = self.known.iter().map(|secret| &secret.value).filter(|value| !value.contains('\n'));
+        values.unique().map(|value| Fingerprint::of(value.as_bytes())).collect()
     }
 
     /// A masker for one stream.
@@ -157,16 +153,11 @@ impl Secrets {
 
     /// Makes a text fit to store: each secret gives way to its name, between zero bytes.
     pub fn withhold(&self, text: &str) -> String {
-        let parts = self.known.iter().fold(vec![text.to_owned()], |parts, Secret { name, value }| {
-            // Every other part is a name.
-            let split = |(index, part): (usize, &String)| match index % 2 {
-                0 => part.split(value.as_str()).flat_map(|piece| [name.clone(), piece.into()]).skip(1).collect(),
-                _ => vec![part.clone()],
-            };
-            parts.iter().enumerate().flat_map(split).collect()
-        });
-        let mask = |(index, part): (usize, String)| if index % 2 == 0 { self.mask(&part) } else { part };
-        Vec::from_iter(parts.into_iter().enumerate().map(mask)).join("\0")
+        match self.known.iter().find(|secret| text.contains(&secret.value)) {
+            Some(Secret { name, value }) => text.split(value).map(|rest| self.withhold(rest)).join(&placeholder(name)),
+            // Its other forms, such as Base64, cannot be put back.
+            None => self.mask(text),
+        }
     }
 
     /// Undoes [`withhold`](Self::withhold). Where two secrets have one name, the one in `own` is meant.
@@ -174,28 +165,37 @@ impl Secrets {
         let mut text = text.to_owned();
         if text.contains('\0') {
             for Secret { name, value } in own.iter().chain(&self.known) {
-                text = text.replace(&format!("\0{name}\0"), value);
+                text = text.replace(&placeholder(name), value);
             }
         }
         text
     }
 }
 
+fn placeholder(name: &str) -> String {
+    format!("\0{name}\0")
+}
+
 /// The name of a secret that [`Secrets::restore`] could not put back.
 pub fn still_withheld(text: &str) -> Option<&str> {
-    let is_name =
-        |name: &&str| !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
-    text.split('\0').nth(1).filter(|_| text.matches('\0').count() > 1).filter(is_name)
+    let (_, rest) = text.split_once('\0')?;
+    let (name, _) = rest.split_once('\0')?;
+    let is_name = !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+    is_name.then_some(name)
 }
 
-impl fmt::Debug for Secret {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Secret").field(&self.name).finish()
-    }
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-impl fmt::Debug for Secrets {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Secrets").finish_non_exhaustive()
+    #[test]
+    fn a_secret_inside_another_is_withheld_and_put_back() {
+        let known = vec![Secret::new("LONG", "dummy-1234-more"), Secret::new("SHORT", "dummy-1234")];
+        let secrets = Secrets { known, ..Secrets::default() };
+        let text = "dummy-1234 and dummy-1234-more, dummy-1234";
+        let stored = secrets.withhold(text);
+        assert_eq!(stored, "\0SHORT\0 and \0LONG\0, \0SHORT\0");
+        assert_eq!(still_withheld(&stored), Some("SHORT"));
+        assert_eq!(secrets.restore(&stored, &[]), text);
     }
 }

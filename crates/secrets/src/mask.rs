@@ -1,12 +1,12 @@
 //! Replaces each secret in a stream by as many `*`, so that offsets into the stream still hold.
 
-use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
 use aho_corasick::AhoCorasick;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD_NO_PAD;
+use itertools::Itertools;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use crate::MIN_SECRET;
@@ -30,13 +30,13 @@ pub(crate) fn forms(secret: &str) -> impl Iterator<Item = String> {
         encoded[(before * 8).div_ceil(6)..(before + secret.len()) * 8 / 6].to_owned()
     });
     let in_url = utf8_percent_encode(secret, ESCAPED_IN_URLS).to_string();
-    let as_bytes = Vec::from_iter(secret.bytes().map(|byte| byte.to_string())).join(",");
+    let as_bytes = secret.bytes().join(",");
     [secret.to_owned(), secret.split_whitespace().collect(), in_json, in_url, as_bytes].into_iter().chain(in_base64)
 }
 
 #[derive(Default)]
 struct Patterns {
-    forms: Vec<Vec<u8>>,
+    forms: Vec<String>,
     finder: Option<AhoCorasick>,
     /// The secrets that only an earlier process had.
     fingerprints: Vec<Fingerprint>,
@@ -44,15 +44,15 @@ struct Patterns {
 
 impl Patterns {
     fn find_in(&self, bytes: &[u8]) -> Vec<Range<usize>> {
-        let known =
-            self.finder.iter().flat_map(|finder| finder.find_overlapping_iter(bytes)).map(|found| found.range());
+        let matches = self.finder.iter().flat_map(|finder| finder.find_overlapping_iter(bytes));
+        let known = matches.map(|found| found.range());
         known.chain(self.fingerprints.iter().flat_map(|print| print.find_in(bytes))).collect()
     }
 
     /// How many of the last bytes are the start of a known secret.
     fn begun_in(&self, bytes: &[u8]) -> usize {
-        let begun = |form: &Vec<u8>| (1..form.len()).rev().find(|&length| bytes.ends_with(&form[..length]));
-        self.forms.iter().filter_map(begun).max().unwrap_or(0)
+        let begun = |form: &[u8]| (1..form.len()).rev().find(|&length| bytes.ends_with(&form[..length]));
+        self.forms.iter().map(String::as_bytes).filter_map(begun).max().unwrap_or(0)
     }
 
     /// How many of the last bytes may be the start of a secret that has only a fingerprint. None spans lines.
@@ -62,7 +62,7 @@ impl Patterns {
     }
 }
 
-/// The end of one reading of the stream.
+/// The last bytes of the stream, or of a selection from it, which may begin a secret.
 #[derive(Clone, Default)]
 struct Reading {
     bytes: Vec<u8>,
@@ -78,55 +78,64 @@ impl Reading {
 }
 
 /// Masks the secrets in one stream, also where one is split between chunks. The default masks nothing.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, derive_more::Debug)]
+#[debug("Masker")]
 pub struct Masker {
     patterns: Arc<Patterns>,
     /// The end of the stream so far, masked, which may begin a secret.
     held: Vec<u8>,
     /// How much came before that.
     released: u64,
+    /// The stream as it is.
     exact: Reading,
+    /// The stream without the line breaks, colours and JSON that may split a secret.
     joined: Reading,
     joiner: Joiner,
 }
 
 impl Masker {
     pub(crate) fn new<'a>(secrets: impl Iterator<Item = &'a str>, fingerprints: Vec<Fingerprint>) -> Self {
-        let forms = BTreeSet::from_iter(secrets.flat_map(forms).filter(|form| form.len() >= MIN_SECRET));
-        let forms = Vec::from_iter(forms.into_iter().map(String::into_bytes));
-        let finder = AhoCorasick::new(&forms).ok().filter(|_| !forms.is_empty());
+        let forms = secrets.flat_map(forms).filter(|form| form.len() >= MIN_SECRET).unique().collect_vec();
+        let finder = if forms.is_empty() { None } else { AhoCorasick::new(&forms).ok() };
         Self { patterns: Arc::new(Patterns { forms, finder, fingerprints }), ..Self::default() }
     }
 
     /// Takes more of the stream, and returns what is safe to show.
     pub fn push(&mut self, bytes: &[u8]) -> Vec<u8> {
-        let Self { patterns, held, released, exact, joined, joiner } = self;
-        if patterns.forms.is_empty() && patterns.fingerprints.is_empty() {
+        if self.patterns.forms.is_empty() && self.patterns.fingerprints.is_empty() {
             return bytes.to_vec();
         }
-        let start = *released + held.len() as u64;
-        let end = start + bytes.len() as u64;
-        held.extend_from_slice(bytes);
-        exact.bytes.extend_from_slice(bytes);
-        exact.places.extend(start..end);
-        for (place, &byte) in (start..).zip(bytes).filter(|(_, byte)| joiner.reads(**byte)) {
-            joined.bytes.push(byte);
-            joined.places.push(place);
+        let start = self.released + self.held.len() as u64;
+        self.held.extend_from_slice(bytes);
+        self.exact.bytes.extend_from_slice(bytes);
+        self.exact.places.extend(start..start + bytes.len() as u64);
+        for (place, &byte) in (start..).zip(bytes) {
+            if self.joiner.reads(byte) {
+                self.joined.bytes.push(byte);
+                self.joined.places.push(place);
+            }
         }
-        for reading in [&*exact, &*joined] {
-            let places = patterns.find_in(&reading.bytes).into_iter().flat_map(|found| &reading.places[found]);
-            places.filter_map(|place| place.checked_sub(*released)).for_each(|index| held[index as usize] = b'*');
+        for reading in [&self.exact, &self.joined] {
+            let places = self.patterns.find_in(&reading.bytes).into_iter().flat_map(|found| &reading.places[found]);
+            for index in places.filter_map(|place| place.checked_sub(self.released)) {
+                self.held[index as usize] = b'*';
+            }
         }
+        self.release()
+    }
 
+    /// Returns what is held, up to where a secret may have begun.
+    fn release(&mut self) -> Vec<u8> {
+        let Self { patterns, held, released, exact, joined, joiner } = self;
         exact.keep_last(patterns.begun_in(&exact.bytes).max(patterns.may_be_begun_in(&exact.bytes)));
         let begun = patterns.begun_in(&joined.bytes);
         joined.keep_last(begun.max(patterns.may_be_begun_in(&joined.bytes)));
         let waits_for_more = (begun >= MIN_WRAPPED || joiner.expects_a_piece()) && held.len() <= MAX_HELD;
-        let starts = [exact.places.first(), joined.places.first().filter(|_| waits_for_more)];
-        let held_from = starts.into_iter().flatten().min().map_or(end, |place| *place).max(*released);
-        let rest = held.split_off((held_from - *released) as usize);
-        *released = held_from;
-        std::mem::replace(held, rest)
+        let joined_start = if waits_for_more { joined.places.first() } else { None };
+        let start = [exact.places.first(), joined_start].into_iter().flatten().min();
+        let count = start.map_or(held.len(), |start| start.saturating_sub(*released) as usize);
+        *released += count as u64;
+        held.drain(..count).collect()
     }
 
     /// Ends the stream, and returns what was held back.
@@ -140,12 +149,6 @@ impl Masker {
         let mut masked = Vec::from_iter(text.as_bytes().chunks(64 * 1024).flat_map(|piece| masker.push(piece)));
         masked.extend(masker.finish());
         String::from_utf8_lossy(&masked).into_owned()
-    }
-}
-
-impl std::fmt::Debug for Masker {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Masker").finish_non_exhaustive()
     }
 }
 

@@ -1,7 +1,5 @@
 //! Tells a secret from a setting, by its name and its value.
 
-use std::path::Path;
-
 /// A word of a secret's name ends in one of these, as in `API_KEY` and `PGPASSWORD`.
 const ENDINGS: [&str; 8] = ["KEY", "TOKEN", "SECRET", "PASSWORD", "PASSWD", "PASSPHRASE", "CREDENTIAL", "WEBHOOK"];
 /// Or it is one of these.
@@ -39,19 +37,20 @@ fn has_secret_word(name: &str) -> bool {
     let words = words(name);
     let is_secret_word = |(index, word): (usize, &String)| {
         let singular = word.strip_suffix('S').unwrap_or(word);
-        let is_one = ENDINGS.iter().any(|ending| singular.ends_with(ending)) || WORDS.contains(&word.as_str());
-        is_one && !(index > 0 && OTHER_KINDS.contains(&words[index - 1].as_str()))
+        let names_a_secret = ENDINGS.iter().any(|ending| singular.ends_with(ending)) || WORDS.contains(&word.as_str());
+        let is_of_another_kind = index > 0 && OTHER_KINDS.contains(&words[index - 1].as_str());
+        names_a_secret && !is_of_another_kind
     };
-    let ends_so = matches!(&words[..], [_, .., last] if LAST_WORDS.contains(&last.as_str()));
+    let has_last_word = matches!(&words[..], [_, .., last] if LAST_WORDS.contains(&last.as_str()));
     // Git's `GIT_CONFIG_KEY_0` names a setting.
-    !name.starts_with("GIT_CONFIG_KEY_") && (ends_so || words.iter().enumerate().any(is_secret_word))
+    !name.starts_with("GIT_CONFIG_KEY_") && (has_last_word || words.iter().enumerate().any(is_secret_word))
 }
 
 /// Whether the value is a number that sets a quantity, or names a file.
 pub(crate) fn is_plainly_no_secret(name: &str, value: &str) -> bool {
     let is_number = value.trim().replace(['_', ','], "").parse::<f64>().is_ok();
     let is_quantity = words(name).iter().any(|word| QUANTITIES.contains(&word.as_str()));
-    let is_path = value.starts_with('/') && std::env::split_paths(value).any(|path| Path::exists(&path));
+    let is_path = value.starts_with('/') && std::env::split_paths(value).any(|path| path.exists());
     (is_number && is_quantity) || is_path
 }
 
@@ -64,8 +63,9 @@ pub fn is_secret(name: &str, value: &str) -> bool {
 
 /// The `PASSWORD` of `scheme://user:PASSWORD@host`.
 pub(crate) fn password_in_url(value: &str) -> Option<&str> {
-    let authority = value.split_once("://")?.1.split(['/', ' ']).next()?;
-    Some(authority.rsplit_once('@')?.0.split_once(':')?.1)
+    let (_scheme, rest) = value.split_once("://")?;
+    let (login, _host) = rest.split(['/', ' ']).next()?.rsplit_once('@')?;
+    login.split_once(':').map(|(_user, password)| password)
 }
 
 #[cfg(test)]

@@ -32,7 +32,8 @@ impl Joiner {
     /// Takes the next byte, and returns whether it is part of the joined text.
     pub(crate) fn reads(&mut self, byte: u8) -> bool {
         if byte == b'\n' {
-            (self.place, self.last_line_had_piece) = (Place::LineStart, std::mem::take(&mut self.line_has_piece));
+            self.place = Place::LineStart;
+            self.last_line_had_piece = std::mem::take(&mut self.line_has_piece);
             return false;
         }
         let before = self.place;

@@ -16,9 +16,9 @@ mod records;
 mod repository;
 mod rescue;
 
-pub use of_run::{RunFiles, TaskWorkspace};
+pub use of_run::RunFiles;
 pub use records::snapshots::{SetUpSnapshot, forget_refusals, remove_unused_snapshots};
-pub use records::{Pairing, WorkspaceRecord, Workspaces, files_under, is_older};
+pub use records::{Pairing, WorkspaceRecord, Workspaces, entries, files_under, is_older};
 pub use repository::inputs::{Tested, summary};
 pub use repository::{Reach, Repository, unpin_run};
 pub use rescue::{Rescued, rescue, size};

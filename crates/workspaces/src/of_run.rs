@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use sandfan_core::{AnyProvider, AnyWorkspace, DiffOptions, ErrorKind, ObjectId, Result};
+use sandfan_core::{AnyProvider, AnyWorkspace, DiffOptions, ErrorKind, ObjectId, Result, Workspace};
 use sandfan_plan::{MAX_FILE_SIZE, RunPlan, Settings, TaskSpec};
 use sandfan_runner::{
     Recorder, RunState, Runs, Saved, StoredRun, TaskState, attempt_in, attempt_of, fetch_unread, tell_of_save,
 };
 use sandfan_secrets::Secrets;
 
-use crate::records::save::SaveRules;
+use crate::records::save::Saver;
 use crate::records::{Found, WorkspaceRecord, Workspaces};
 
 /// A run's files and its plan.
@@ -19,15 +19,6 @@ pub struct RunFiles<'a> {
     pub stored: &'a StoredRun,
     /// Its plan.
     pub plan: &'a RunPlan,
-}
-
-/// The workspace that a task still has.
-#[derive(Debug)]
-pub struct TaskWorkspace<'a> {
-    run: RunFiles<'a>,
-    state: &'a RunState,
-    workspace: AnyWorkspace,
-    record: WorkspaceRecord,
 }
 
 /// The task whose present workspace this is. A task that has been reopened still names its last one.
@@ -48,22 +39,22 @@ impl<'a> RunFiles<'a> {
         own.or_else(|| self.plan.tasks.iter().find(|task| task.remote_name() == name))
     }
 
-    fn rules(self, state: &RunState, record: &WorkspaceRecord) -> SaveRules {
-        let mut rules = self.workspaces().usual_rules(record, self.plan.settings.secrets.clone());
-        let Some(planned) = self.planned(record) else { return rules };
+    fn saver(self, state: &RunState, workspace: &AnyWorkspace, record: &WorkspaceRecord) -> Saver {
+        let mut saver = self.workspaces().usual_saver(workspace, self.plan.settings.secrets.clone());
+        let Some(planned) = self.planned(record) else { return saver };
         let message = format!("Save the work of {0}\n\nSandfan-Task: {1}/{0}", planned.id, self.stored.id());
-        rules.options = planned.diff_options().message(message).keep_ignored();
+        saver.options = planned.diff_options().message(message).keep_ignored();
         let is_remote = record.name.as_ref() != Some(&planned.id);
         if let Some(task) = task_in(state, record) {
-            rules.artifacts = Some(self.stored.artifacts(task));
+            saver.artifacts = Some(self.stored.artifacts(task));
             // What a `verify` that has not ended has written cannot be told from work.
             let is_verifying = task.has_unsaved_work() && attempt_of(task).is_collected() && planned.verify.is_some();
-            rules.adds_to_branch = !is_verifying;
+            saver.adds_to_branch = !is_verifying;
         } else if is_remote && let Some(task) = state.task(&planned.id) {
             // Both workspaces of an agent on the host may have a file of one name.
-            rules.artifacts = Some(self.stored.artifacts(task).join("remote"));
+            saver.artifacts = Some(self.stored.artifacts(task).join("remote"));
         }
-        rules
+        saver
     }
 
     /// Saves for a run whose journal the caller holds, with the task's last reports and output.
@@ -73,10 +64,11 @@ impl<'a> RunFiles<'a> {
         record: &mut WorkspaceRecord,
         recorder: &Recorder,
     ) -> Result<Saved> {
-        let (rules, task) = recorder.read(|state| (self.rules(state, record), task_in(state, record).cloned()));
-        let mut saved = self.workspaces().save_by(workspace, record, &rules).await?;
+        let saver = recorder.read(|state| self.saver(state, workspace, record));
+        let task = recorder.read(|state| task_in(state, record).cloned());
+        let mut saved = saver.save(record).await?;
         let Some(task) = task else { return Ok(saved) };
-        if rules.adds_to_branch {
+        if saver.adds_to_branch {
             recorder.saved(&task.id, saved.clone());
         }
         saved.notices.extend(fetch_unread(workspace, &task, self.stored, self.plan, recorder).await?);
@@ -85,7 +77,7 @@ impl<'a> RunFiles<'a> {
     }
 
     /// Opens the workspace of a task of this run, if it has one that may hold more than the task's branch.
-    pub async fn open(self, state: &'a RunState, task: &TaskState) -> Result<Option<TaskWorkspace<'a>>> {
+    async fn open(self, state: &RunState, task: &TaskState) -> Result<Option<(Saver, WorkspaceRecord)>> {
         let workspaces = self.workspaces();
         let record = task.workspace.as_ref().map(|id| workspaces.get(id)).transpose()?.flatten();
         let Some(record) = record.filter(|record| workspaces.check_home(record).is_ok()) else { return Ok(None) };
@@ -95,32 +87,31 @@ impl<'a> RunFiles<'a> {
             return Ok(None);
         }
         match workspaces.find(&self.plan.settings.provider(&record.provider)?.provider, &record).await? {
-            Found::Ready(workspace) => Ok(Some(TaskWorkspace { run: self, state, workspace, record })),
+            Found::Ready(workspace) => Ok(Some((self.saver(state, &workspace, &record), record))),
             _ => Ok(None),
         }
     }
-}
 
-impl TaskWorkspace<'_> {
-    /// The commit that [`save`](Self::save) would leave at the tip of the task's branch. No ref moves.
-    pub async fn preview(&self) -> Result<Option<ObjectId>> {
-        self.run.workspaces().preview(&self.workspace, &self.record, &self.run.rules(self.state, &self.record)).await
+    /// The commit that [`save_edits`](Self::save_edits) would leave at the tip of the task's branch. No ref moves.
+    pub async fn preview(self, state: &RunState, task: &TaskState) -> Result<Option<ObjectId>> {
+        let Some((saver, record)) = self.open(state, task).await? else { return Ok(None) };
+        saver.preview(&record).await
     }
 
-    /// Saves its commits, and tells the run. Its artifacts stay where they are.
-    pub async fn save(mut self) -> Result<Saved> {
-        let rules = SaveRules { artifacts: None, ..self.run.rules(self.state, &self.record) };
-        self.save_by(&rules).await
+    /// Saves the commits in the workspace that a task still has, and tells the run. Its artifacts stay where they are.
+    pub async fn save_edits(self, state: &RunState, task: &TaskState) -> Result<Saved> {
+        let Some((saver, mut record)) = self.open(state, task).await? else { return Ok(Saved::default()) };
+        self.save_and_tell(state, &Saver { artifacts: None, ..saver }, &mut record).await
     }
 
     /// Saves for a run whose journal another process may hold.
-    async fn save_by(&mut self, rules: &SaveRules) -> Result<Saved> {
-        let saved = self.run.workspaces().save_by(&self.workspace, &mut self.record, rules).await?;
-        let Some(task) = task_in(self.state, &self.record) else { return Ok(saved) };
+    async fn save_and_tell(self, state: &RunState, saver: &Saver, record: &mut WorkspaceRecord) -> Result<Saved> {
+        let saved = saver.save(record).await?;
+        let Some(task) = task_in(state, record) else { return Ok(saved) };
         let has_new_commit = saved.commit.is_some() && saved.commit != task.commit;
         let has_new_artifact = saved.artifacts.iter().any(|path| !task.artifacts.contains(path));
-        if rules.adds_to_branch && (has_new_commit || has_new_artifact) {
-            tell_of_save(self.run.stored, &task.id, &saved).await?;
+        if saver.adds_to_branch && (has_new_commit || has_new_artifact) {
+            tell_of_save(self.stored, &task.id, &saved).await?;
         }
         Ok(saved)
     }
@@ -131,7 +122,8 @@ impl Workspaces {
     /// on its branch already makes no new commit. For a task's workspace it also brings back the task's
     /// artifacts, reports and output, and tells the run.
     pub async fn save(&self, workspace: &AnyWorkspace, record: &mut WorkspaceRecord) -> Result<Saved> {
-        let Some((stored, plan)) = self.run_of(record)? else { return self.save_alone(workspace, record).await };
+        let Some(stored) = self.run_of(record)? else { return self.save_alone(workspace, record).await };
+        let plan = RunPlan::load(&Settings::new(self.repo.clone()), &stored.plan()?)?;
         let run = RunFiles { stored: &stored, plan: &plan };
         // The work must be saved, whatever has become of the journal.
         let state = stored.state();
@@ -141,11 +133,8 @@ impl Workspaces {
         {
             return run.save(workspace, record, &recorder).await;
         }
-        let state = &state.unwrap_or_default();
-        let mut open = TaskWorkspace { run, state, workspace: workspace.clone(), record: record.clone() };
-        let saved = open.save_by(&run.rules(state, record)).await;
-        *record = open.record;
-        saved
+        let state = state.unwrap_or_default();
+        run.save_and_tell(&state, &run.saver(&state, workspace, record), record).await
     }
 
     /// Stops a workspace's processes and saves its work, as [`save`](Self::save) does. If it has vanished,
@@ -159,27 +148,26 @@ impl Workspaces {
     }
 
     /// The run that made a workspace, unless that has been deleted by hand.
-    pub(crate) fn run_of(&self, record: &WorkspaceRecord) -> Result<Option<(StoredRun, RunPlan)>> {
-        let stored = match record.run.as_deref().map(|id| Runs::new(&self.repo).find(Some(id))) {
-            None => return Ok(None),
-            Some(Err(error)) if error.kind() == ErrorKind::NotFound => return Ok(None),
-            Some(found) => found?,
-        };
-        let plan = RunPlan::load(&Settings::new(self.repo.clone()), &stored.plan()?)?;
-        Ok(Some((stored, plan)))
+    pub(crate) fn run_of(&self, record: &WorkspaceRecord) -> Result<Option<StoredRun>> {
+        match record.run.as_deref().map(|id| Runs::new(&self.repo).find(Some(id))) {
+            Some(Err(error)) if error.kind() == ErrorKind::NotFound => Ok(None),
+            found => found.transpose(),
+        }
     }
 
     /// Saves a workspace that belongs to no run.
     pub(crate) async fn save_alone(&self, workspace: &AnyWorkspace, record: &mut WorkspaceRecord) -> Result<Saved> {
         let secrets = Secrets::gather(Vec::new(), &self.repo, &[], &[])?;
-        self.save_by(workspace, record, &self.usual_rules(record, Arc::new(secrets))).await
+        self.usual_saver(workspace, Arc::new(secrets)).save(record).await
     }
 
-    fn usual_rules(&self, record: &WorkspaceRecord, secrets: Arc<Secrets>) -> SaveRules {
-        let options = DiffOptions::default().message(format!("Save the work in {}", record.id));
-        SaveRules {
+    fn usual_saver(&self, workspace: &AnyWorkspace, secrets: Arc<Secrets>) -> Saver {
+        let options = DiffOptions::default().message(format!("Save the work in {}", workspace.id()));
+        Saver {
+            workspaces: self.clone(),
+            workspace: workspace.clone(),
             options: options.max_file_size(MAX_FILE_SIZE).without_patch().keep_ignored(),
-            artifacts: Some(self.repo.state_dir().join("artifacts").join(record.id.as_str())),
+            artifacts: Some(self.repo.state_dir().join("artifacts").join(workspace.id().as_str())),
             secrets,
             adds_to_branch: true,
         }

@@ -15,7 +15,7 @@ use sandfan_core::{
     Source, Spec, Unfinished, Workspace, WorkspaceId, WorkspaceStatus,
 };
 use sandfan_git::Repo;
-use sandfan_runner::{lossy, read_versioned};
+use sandfan_runner::{TaskContext, lossy, read_versioned};
 use serde::{Deserialize, Serialize};
 
 const VERSION: u32 = 1;
@@ -119,6 +119,7 @@ impl WorkspaceRecord {
     pub(crate) fn sync_pin(&self) -> String {
         format!("sync/{}", self.id)
     }
+
     /// The branch that its work was saved on, or else the one that it will be if the name is free.
     pub fn branch_name(&self) -> String {
         self.branch.clone().unwrap_or_else(|| self.wanted_branch())
@@ -139,6 +140,10 @@ impl Workspaces {
     /// The workspaces of `repo`. It does no I/O.
     pub fn new(repo: Repo) -> Self {
         Self { repo }
+    }
+
+    pub(crate) fn of(task: &TaskContext) -> Self {
+        Self::new(task.settings().repo.clone())
     }
 
     fn folder(&self) -> PathBuf {
@@ -168,15 +173,13 @@ impl Workspaces {
     pub fn check_home(&self, record: &WorkspaceRecord) -> Result<()> {
         let Some(home) = &record.home else { return Ok(()) };
         let original = PathBuf::from(home).join(format!("sandfan/workspaces/{}.json", record.id));
-        match original.canonicalize() {
-            Ok(original) if self.path(&record.id).canonicalize().is_ok_and(|own| own != original) => {
-                Err(Error::invalid(format!(
-                    "the workspace {} belongs to the repository at {home}, of which this is a copy",
-                    record.id
-                )))
-            }
-            _ => Ok(()),
+        if let (Ok(original), Ok(own)) = (original.canonicalize(), self.path(&record.id).canonicalize())
+            && own != original
+        {
+            let problem = format!("the workspace {} belongs to the repository at {home}", record.id);
+            return Err(Error::invalid(format!("{problem}, of which this is a copy")));
         }
+        Ok(())
     }
 
     /// Fails if a workspace that `provider` does not have may be in another account.
@@ -315,6 +318,17 @@ impl Workspaces {
         }
     }
 
+    /// The record of the remote workspace that `record` is paired with.
+    pub(crate) fn remote_of(&self, record: &WorkspaceRecord) -> Result<Option<WorkspaceRecord>> {
+        record.pairing.as_ref().map_or(Ok(None), |pairing| self.get(&pairing.remote))
+    }
+
+    /// The records of a workspace and of any remote one that it is paired with. The remote one comes first.
+    pub(crate) fn with_remote(&self, id: &WorkspaceId) -> Result<Vec<WorkspaceRecord>> {
+        let Some(record) = self.get(id)? else { return Ok(Vec::new()) };
+        Ok(self.remote_of(&record)?.into_iter().chain([record]).collect())
+    }
+
     /// Every record that can be read.
     pub fn list(&self) -> Vec<WorkspaceRecord> {
         self.read_all().flatten().collect()
@@ -322,9 +336,8 @@ impl Workspaces {
 
     /// Every record, or why it cannot be read.
     pub fn read_all(&self) -> impl Iterator<Item = Result<WorkspaceRecord>> {
-        let names = fs::read_dir(self.folder()).into_iter().flatten().flatten().map(|entry| entry.file_name());
-        let ids = names.filter_map(|name| name.to_str()?.strip_suffix(".json")?.parse().ok());
-        ids.filter_map(|id| self.get(&id).transpose())
+        let id_of = |path: PathBuf| path.file_name()?.to_str()?.strip_suffix(".json")?.parse().ok();
+        entries(&self.folder()).filter_map(id_of).filter_map(|id| self.get(&id).transpose())
     }
 
     pub(crate) fn write(&self, record: &WorkspaceRecord) -> Result<()> {
@@ -340,10 +353,21 @@ impl Workspaces {
     }
 }
 
+/// The record of the workspace of a task's present attempt.
+pub(crate) fn record_of(task: &TaskContext) -> Result<WorkspaceRecord> {
+    let record = task.attempt().workspace.map(|id| Workspaces::of(task).get(&id)).transpose()?.flatten();
+    record.ok_or_else(|| Error::other("the record of its workspace is gone: has the repository been moved?"))
+}
+
+/// What is in a folder, as far as that can be read.
+pub fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
 /// The files in a folder and in all below it. Links are not followed.
 pub fn files_under(folder: &Path) -> Vec<PathBuf> {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
-    entries.flat_map(|path| if path.is_dir() && !path.is_symlink() { files_under(&path) } else { vec![path] }).collect()
+    let files = |path: PathBuf| if path.is_dir() && !path.is_symlink() { files_under(&path) } else { vec![path] };
+    entries(folder).flat_map(files).collect()
 }
 
 /// Whether a file has been left unchanged for this long.

@@ -9,28 +9,34 @@ mod ports;
 mod save;
 
 use std::collections::{HashMap, HashSet};
-use std::fmt;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock};
 
+use parking_lot::Mutex;
 use sandfan_core::{
     AnyProvider, Cancel, Error, Hint, ObjectId, Provider, Result, Unfinished, Workspace, WorkspaceId, async_trait,
 };
 use sandfan_git::Repo;
 use sandfan_plan::{AgentOn, Phase};
 use sandfan_runner::{Host, LastDiff, Opened, RunContext, StoredRun, TaskContext};
+use tokio::sync::Semaphore;
 
 use crate::layers::pairing::{self, Paired};
 use crate::layers::recorded::Recorded;
 use crate::layers::set_up_cache::{SetUpCache, SetUps, recipe};
 use crate::layers::{Layer, agent_program};
-use crate::records::{WorkspaceRecord, Workspaces};
+use crate::records::{WorkspaceRecord, Workspaces, record_of};
 use crate::repository::inputs::Tested;
 use crate::rescue::{Rescued, rescue};
+
+/// A dead run may have left thousands of workspaces, and no slot limits their rescue.
+const RESCUES_AT_ONCE: usize = 8;
 
 /// Returns the provider of a workspace that has a record.
 pub type Reach = dyn Fn(&WorkspaceRecord) -> Result<AnyProvider> + Send + Sync;
 
 /// The host's side of one run.
+#[derive(derive_more::Debug)]
+#[debug("Repository({workspaces:?})")]
 pub struct Repository {
     workspaces: Workspaces,
     /// The task whose work the run tests, if a merge made it.
@@ -42,6 +48,7 @@ pub struct Repository {
     awaited: OnceLock<HashSet<String>>,
     /// How the rescue and the removal of each workspace went.
     rescued: Mutex<HashMap<WorkspaceId, Result<Rescued>>>,
+    rescue_slots: Semaphore,
 }
 
 /// The pin that keeps the base, and all else that the run's workspaces see, until the run has ended.
@@ -69,6 +76,7 @@ impl Repository {
             set_ups: OnceLock::new(),
             awaited: OnceLock::new(),
             rescued: Mutex::default(),
+            rescue_slots: Semaphore::new(RESCUES_AT_ONCE),
         }
     }
 
@@ -84,11 +92,7 @@ impl Repository {
 
     /// How the rescue of a workspace went, or why it could not be removed afterwards.
     pub fn rescued(&self, id: &WorkspaceId) -> Option<Result<Rescued>> {
-        self.rescued.lock().unwrap_or_else(PoisonError::into_inner).get(id).cloned()
-    }
-
-    fn note_rescue(&self, id: &WorkspaceId, result: Result<Rescued>) {
-        self.rescued.lock().unwrap_or_else(PoisonError::into_inner).insert(id.clone(), result);
+        self.rescued.lock().get(id).cloned()
     }
 
     fn provider_of(&self, run: &RunContext, record: &WorkspaceRecord) -> Result<AnyProvider> {
@@ -114,18 +118,6 @@ impl Repository {
             return Ok(Box::new(SetUpCache { inner, set_ups, recipe }));
         }
         Ok(Box::new(inner))
-    }
-
-    /// The record of the attempt's workspace.
-    fn record(&self, task: &TaskContext) -> Result<WorkspaceRecord> {
-        let record = task.attempt().workspace.map(|id| self.workspaces.get(&id)).transpose()?.flatten();
-        record.ok_or_else(|| Error::other("the record of its workspace is gone: has the repository been moved?"))
-    }
-
-    /// The records of a workspace and of any remote one that it is paired with. The remote one comes first.
-    fn with_remote(&self, id: &WorkspaceId) -> Result<Vec<WorkspaceRecord>> {
-        let Some(record) = self.workspaces.get(id)? else { return Ok(Vec::new()) };
-        Ok(self.workspaces.remote_of(&record)?.into_iter().chain([record]).collect())
     }
 
     /// Others may wait for hours before they start from a task's work, and its branch is the user's to delete.
@@ -174,7 +166,7 @@ impl Host for Repository {
 
     async fn choose(&self, task: &TaskContext) -> Result<(WorkspaceId, ObjectId)> {
         base::rename_outdated_branch(task).await;
-        Ok((self.workspaces.new_id(), base::choose(&self.workspaces, task).await?))
+        Ok((self.workspaces.new_id(), base::choose(task).await?))
     }
 
     async fn create(&self, task: &TaskContext) -> Result<Opened> {
@@ -182,13 +174,12 @@ impl Host for Repository {
     }
 
     async fn reopen(&self, task: &TaskContext) -> Result<Opened> {
-        self.layers(task)?.reopen(&self.record(task)?).await
+        self.layers(task)?.reopen(&record_of(task)?).await
     }
 
     async fn equip(&self, task: &TaskContext, opened: &mut Opened) -> Result<()> {
-        let record = self.record(task)?;
-        ports::reserve(&self.workspaces, task, self.with_remote(&record.id)?, opened).await?;
-        let fork = inputs::provide_review(task, opened, &record).await?;
+        ports::reserve(task, opened).await?;
+        let fork = inputs::provide_review(task, opened).await?;
         inputs::provide_collected(task, self.tested.as_ref(), opened).await?;
         if opened.remote.is_some() {
             if !task.attempt().has_job() {
@@ -220,7 +211,7 @@ impl Host for Repository {
 
     async fn save_interim(&self, task: &TaskContext, opened: &Opened, stop: &Cancel) -> Result<()> {
         let diff = stop.unless(opened.workspace.fetch_diff_with(&save::options(task))).await?;
-        self.workspaces.save_interim(&opened.workspace, diff, &mut self.record(task)?, task.secrets()).await
+        save::saver(task, &opened.workspace).save_interim(diff, &mut record_of(task)?).await
     }
 
     async fn save(
@@ -230,33 +221,32 @@ impl Host for Repository {
         diff: &dyn LastDiff,
         session: Option<&str>,
     ) -> Result<Option<Unfinished>> {
-        let saved = save::save(&self.workspaces, task, opened, diff, self.record(task)?, session).await;
+        let saved = save::save(task, opened, diff, session).await;
         self.pin_result(task).await;
         saved
     }
 
     async fn set_aside(&self, task: &TaskContext, opened: &Opened) -> Result<()> {
-        let record = self.record(task)?;
+        let record = record_of(task)?;
         let saved = record.last_save.map_or(record.base, |last| last.returned);
         opened.workspace.set_aside(&task.spec().diff_options(), Some(&saved)).await
     }
 
     async fn has_parked(&self, task: &TaskContext) -> bool {
-        let (Ok(named), Ok(record)) = (task.provider(), self.record(task)) else { return false };
+        let (Ok(named), Ok(record)) = (task.provider(), record_of(task)) else { return false };
         let on_provider = self.workspaces.remote_of(&record).ok().flatten().unwrap_or(record);
         on_provider.provider == named.name
             && Recorded { workspaces: &self.workspaces, task, named }.has_parked(&on_provider).await
     }
 
     async fn salvage(&self, task: &TaskContext) -> Result<Option<String>> {
-        let record = self.record(task)?;
-        let branch = save::salvage(&self.workspaces, task, &self.provider_of(&task.run, &record)?, record).await?;
+        let branch = save::salvage(task, &self.provider_of(&task.run, &record_of(task)?)?).await?;
         self.pin_result(task).await;
         Ok(branch)
     }
 
     async fn keep(&self, task: &TaskContext, opened: Option<&Opened>) {
-        let records = task.attempt().workspace.and_then(|id| self.with_remote(&id).ok()).unwrap_or_default();
+        let records = task.attempt().workspace.and_then(|id| self.workspaces.with_remote(&id).ok()).unwrap_or_default();
         // The run's own pin goes when it ends.
         for mut record in records.into_iter().filter(|record| !record.pinned) {
             self.workspaces.pin_base(&mut record).await.ok();
@@ -267,14 +257,15 @@ impl Host for Repository {
     }
 
     async fn rescue(&self, run: &RunContext, id: &WorkspaceId) -> Result<()> {
+        let _slot = self.rescue_slots.acquire().await;
         let mut all = Ok(());
-        for record in self.with_remote(id)? {
-            let own_id = record.id.clone();
-            let rescued =
-                async { rescue(&self.workspaces, &self.provider_of(run, &record)?, record, Some((run, id))).await };
-            let rescued = rescued.await;
-            all = all.and(rescued.clone().map(drop));
-            self.note_rescue(&own_id, rescued);
+        for record in self.workspaces.with_remote(id)? {
+            let rescued = match self.provider_of(run, &record) {
+                Ok(provider) => rescue(&self.workspaces, &provider, record.clone(), Some((run, id))).await,
+                Err(error) => Err(error),
+            };
+            self.rescued.lock().insert(record.id, rescued.clone());
+            all = all.and(rescued.map(drop));
         }
         all
     }
@@ -283,10 +274,10 @@ impl Host for Repository {
         // A runner may have been killed while it wrote the record.
         self.workspaces.remove_partial_record(id);
         let mut all = Ok(());
-        for record in self.with_remote(id)? {
+        for record in self.workspaces.with_remote(id)? {
             let removed = async { self.workspaces.destroy(&self.provider_of(run, &record)?, &record.id).await };
             if let Err(error) = removed.await {
-                self.note_rescue(&record.id, Err(error.clone()));
+                self.rescued.lock().insert(record.id.clone(), Err(error.clone()));
                 all = all.and(Err(error));
             }
         }
@@ -311,11 +302,5 @@ fn warn_of_borrowed_packages(task: &TaskContext, opened: &Opened) {
         let text = "the worktree has no node_modules, so imports resolve in your checkout's, and tests can pass that \
                     should fail: set `prepare` to your install command";
         task.advise(text, Some(Hint::Init));
-    }
-}
-
-impl fmt::Debug for Repository {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Repository").field("workspaces", &self.workspaces).finish_non_exhaustive()
     }
 }

@@ -87,10 +87,8 @@ pub async fn rescue(
                     None => workspaces.save_alone(workspace, &mut record).await?,
                 };
             } else if let Some((run, task)) = &task {
-                rescued
-                    .saved
-                    .notices
-                    .extend(fetch_unread(workspace, task, &run.stored, &run.plan, &run.recorder).await?);
+                let notice = fetch_unread(workspace, task, &run.stored, &run.plan, &run.recorder).await?;
+                rescued.saved.notices.extend(notice);
             }
             rescued.bytes = size(workspace).await;
         }

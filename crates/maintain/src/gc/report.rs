@@ -20,6 +20,16 @@ pub enum Spared {
     Snapshots,
 }
 
+impl Spared {
+    pub(super) fn reason(self) -> &'static str {
+        match self {
+            Self::Kept => "its run kept it",
+            Self::Manual => "it was made by hand, or no run of this repository names it",
+            Self::Library | Self::Snapshots => "a program made it, and may be using it",
+        }
+    }
+}
+
 /// What a [`Gc`](crate::Gc) did, or would do.
 #[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
@@ -96,7 +106,8 @@ impl GcReport {
 
 impl Leftover {
     pub(super) fn new(id: &WorkspaceId, provider: &str, run: Option<String>, name: Option<String>) -> Self {
-        let (id, provider) = (id.clone(), provider.into());
+        let id = id.clone();
+        let provider = provider.into();
         Self { id, provider, run, name, status: Fate::Removable, branch: None, bytes: None, reason: None, hint: None }
     }
 

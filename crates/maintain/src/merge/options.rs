@@ -1,15 +1,16 @@
 //! What a merge is asked to do.
 
-use std::fmt;
 use std::sync::Arc;
 
 use sandfan_core::Cancel;
+use smart_default::SmartDefault;
 
 type Listener = dyn Fn(&str, &str) + Send + Sync;
 
 /// What `Runner::merge` is to do. By default it merges every task that succeeded, by merge commits, and
 /// counts one as merged only if its `verify` passes on the final tree.
-#[derive(Clone)]
+#[derive(Clone, SmartDefault, derive_more::Debug)]
+#[debug("Merge({tasks:?}, {into:?})")]
 #[must_use]
 pub struct Merge {
     pub(super) tasks: Vec<String>,
@@ -17,30 +18,15 @@ pub struct Merge {
     /// A test for every merge. An empty line only insists that each task has a `verify`.
     pub(super) verify: Option<String>,
     /// Whether each task's own `verify` is run.
+    #[default = true]
     pub(super) verifies_tasks: bool,
     pub(super) resolver: Option<String>,
     pub(super) provider: Option<String>,
     pub(super) squash: bool,
     pub(super) force: bool,
     pub(super) cancel: Cancel,
+    #[default(Arc::new(|_, _| {}))]
     pub(super) progress: Arc<Listener>,
-}
-
-impl Default for Merge {
-    fn default() -> Self {
-        Self {
-            tasks: Vec::new(),
-            into: None,
-            verify: None,
-            verifies_tasks: true,
-            resolver: None,
-            provider: None,
-            squash: false,
-            force: false,
-            cancel: Cancel::new(),
-            progress: Arc::new(|_, _| {}),
-        }
-    }
 }
 
 impl Merge {
@@ -104,11 +90,5 @@ impl Merge {
     pub fn on_progress(mut self, listener: impl Fn(&str, &str) + Send + Sync + 'static) -> Self {
         self.progress = Arc::new(listener);
         self
-    }
-}
-
-impl fmt::Debug for Merge {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Merge").field("tasks", &self.tasks).field("into", &self.into).finish_non_exhaustive()
     }
 }

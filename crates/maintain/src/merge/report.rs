@@ -3,6 +3,7 @@
 use std::fmt;
 
 use sandfan_core::{Hint, ObjectId};
+use sandfan_runner::TaskState;
 use serde::Serialize;
 
 /// What became of a [`Merge`](crate::Merge).
@@ -62,17 +63,24 @@ pub enum MergeStatus {
 }
 
 impl MergedTask {
-    pub(super) fn add_reason(&mut self, more: String) {
-        self.reason = Some(Vec::from_iter(self.reason.take().into_iter().chain([more])).join("; "));
+    pub(super) fn of(task: &TaskState) -> Self {
+        Self { id: task.id.clone(), branch: task.branch.clone(), ..Self::default() }
+    }
+
+    pub(super) fn add_reason(&mut self, more: impl fmt::Display) {
+        self.reason = Some(match &self.reason {
+            Some(first) => format!("{first}; {more}"),
+            None => more.to_string(),
+        });
     }
 
     /// Leaves it out for a reason that [`force`](crate::Merge::force) overrides.
-    pub(super) fn object(&mut self, reason: String) {
+    pub(super) fn needs_force(&mut self, reason: impl fmt::Display) {
         self.hint = Some(Hint::Force);
-        self.leave_out(MergeStatus::Rejected, reason);
+        self.conclude(MergeStatus::Rejected, reason);
     }
 
-    pub(super) fn leave_out(&mut self, status: MergeStatus, reason: String) {
+    pub(super) fn conclude(&mut self, status: MergeStatus, reason: impl fmt::Display) {
         self.status = status;
         self.add_reason(reason);
     }

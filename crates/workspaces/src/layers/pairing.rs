@@ -6,16 +6,19 @@
 use std::fs::File;
 use std::path::PathBuf;
 
+use itertools::Itertools;
 use sandfan_core::{
     AnyProvider, AnyWorkspace, Command, Context, DiffOptions, Error, ErrorKind, Provider, Result, Workspace,
     async_trait,
 };
 use sandfan_git::{Synced, quote};
+use sandfan_plan::RunPlan;
 use sandfan_runner::{Opened, Saved, TaskContext};
 
 use crate::layers::Layer;
 use crate::layers::recorded::{Recorded, reopen_remote};
-use crate::records::{Pairing, WorkspaceRecord, Workspaces};
+use crate::records::save::Saver;
+use crate::records::{Pairing, WorkspaceRecord, Workspaces, record_of};
 
 /// Opens two workspaces as one. The journal knows them by the id of the one on the host.
 pub(crate) struct Paired<'a> {
@@ -66,37 +69,27 @@ impl Layer for Paired<'_> {
 }
 
 /// Brings the remote workspace's changes to the agent's, and its artifacts to the host.
-pub(crate) async fn gather(
-    workspaces: &Workspaces,
-    task: &TaskContext,
-    record: &WorkspaceRecord,
-    [host, remote]: [&AnyWorkspace; 2],
-    saved: &mut Saved,
-) -> Result<()> {
+pub(crate) async fn gather(task: &TaskContext, host: &AnyWorkspace, saver: &Saver, saved: &mut Saved) -> Result<()> {
+    let Saver { workspaces, workspace: remote, .. } = saver;
     if !task.spec().may_verify_with_a_server() {
         remote.jobs().kill_all().await?;
     }
-    saved.notices.extend(workspaces.sync(record, host, remote).await?);
+    saved.notices.extend(workspaces.sync(&record_of(task)?, host, remote).await?);
     let options = task.spec().diff_options().keep_ignored();
     let (mut diff, here) = tokio::try_join!(remote.fetch_diff_with(&options), host.fetch_diff_with(&options))?;
     for left in diff.left_behind.iter_mut().filter(|left| here.left_behind.iter().any(|own| own.path == left.path)) {
         saved.notices.push(format!("both sides have {0}, so the remote one is {0}.remote", left.path.display()));
         left.path.as_mut_os_string().push(".remote");
     }
-    let folder = task.run.stored.artifacts(&task.state());
-    workspaces.fetch_artifacts(remote, &diff.left_behind, &folder, task.secrets(), saved).await
+    saver.fetch_artifacts(&diff.left_behind, saved).await
 }
 
 impl Workspaces {
-    /// The record of the remote workspace that `record` is paired with.
-    pub(crate) fn remote_of(&self, record: &WorkspaceRecord) -> Result<Option<WorkspaceRecord>> {
-        record.pairing.as_ref().map_or(Ok(None), |pairing| self.get(&pairing.remote))
-    }
-
     /// Opens the remote workspace of an agent on the host, which `record` describes. If it has given its
     /// machine back while the run had no runner, it gets another with all that its task asked for.
     pub async fn open_remote(&self, provider: &AnyProvider, record: &WorkspaceRecord) -> Result<AnyWorkspace> {
-        let tasks = self.run_of(record)?.map(|(_, plan)| plan.tasks).unwrap_or_default();
+        let plan = self.run_of(record)?.map(|run| run.plan()).transpose()?;
+        let tasks = plan.as_ref().map(RunPlan::tasks_of).unwrap_or_default();
         let Some(task) = tasks.iter().find(|task| Some(task.remote_name()) == record.name) else {
             return provider.attach(&record.id).await;
         };
@@ -125,12 +118,9 @@ impl Workspaces {
         let options = DiffOptions::default().max_file_size(max_file_size).artifacts(artifacts);
         let Synced { tree, overwritten, follower_before, .. } = self.repo.sync(&since, host, remote, &options).await?;
         self.repo.pin(&name, &tree).await?;
-        let files: Vec<_> = overwritten.iter().map(|path| path.to_string_lossy()).collect();
-        let notice = format!(
-            "both sides changed {}; the host's version stands, and `git show {follower_before}:FILE` has the other",
-            files.join(", ")
-        );
-        Ok((!files.is_empty()).then_some(notice))
+        let files = overwritten.iter().map(|path| path.display()).join(", ");
+        let notice = format!("the host's version stands, and `git show {follower_before}:FILE` has the other");
+        Ok((!overwritten.is_empty()).then(|| format!("both sides changed {files}; {notice}")))
     }
 }
 

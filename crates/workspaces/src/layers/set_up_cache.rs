@@ -2,18 +2,17 @@
 //! taken. Whatever goes wrong there, each task then does its own set-up, and reports how that went.
 
 use std::collections::HashMap;
-use std::pin::pin;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use itertools::Itertools;
 use sandfan_core::{
     AnyWorkspace, Command, Error, ErrorKind, Hint, JobEnd, ObjectId, Provider, Result, Workspace, async_trait, digest,
 };
 use sandfan_plan::{AgentOn, Environment, Phase, RunPlan, Settings, TaskSpec};
 use sandfan_process::reports;
 use sandfan_runner::{Opened, job_id, lossy};
-use tokio::sync::OnceCell;
+use tokio::sync::Mutex;
 
 use crate::layers::recorded::Recorded;
 use crate::layers::{Layer, agent_program};
@@ -35,8 +34,8 @@ fn is_read_by_tools(name: &str) -> bool {
     TOOL_PREFIXES.split_whitespace().any(|prefix| name.to_ascii_uppercase().starts_with(prefix))
 }
 
-/// The name of a snapshot, once it has been looked for.
-type Lookup = Arc<OnceCell<Option<String>>>;
+/// The name of a snapshot or the lack of one, once it has been looked for. The task that is looking holds the lock.
+type Lookup = Arc<Mutex<Option<Option<String>>>>;
 
 /// The set-ups of one run.
 #[derive(Debug)]
@@ -49,10 +48,7 @@ pub(crate) struct SetUps {
 
 impl SetUps {
     pub(crate) fn new(plan: &RunPlan) -> Self {
-        let mut uses = HashMap::new();
-        for recipe in plan.tasks.iter().filter_map(|task| recipe(&plan.settings, task)) {
-            *uses.entry(recipe).or_default() += 1;
-        }
+        let uses = plan.tasks.iter().filter_map(|task| recipe(&plan.settings, task)).counts();
         Self { uses, lookups: Mutex::default() }
     }
 
@@ -140,26 +136,20 @@ impl SetUpCache<'_> {
     async fn snapshot_for(&self, record: &WorkspaceRecord) -> Result<Option<String>> {
         let task = self.inner.task;
         let key = (record.provider.clone(), self.recipe.clone(), record.base.clone());
-        let shared =
-            self.set_ups.lookups.lock().unwrap_or_else(PoisonError::into_inner).entry(key).or_default().clone();
-        let is_looking = AtomicBool::new(false);
-        let look = async || {
-            is_looking.store(true, Ordering::Relaxed);
-            match self.find_or_take(record).await {
-                Err(error) if error.kind() != ErrorKind::Cancelled => {
-                    task.notice(format!("set-up runs in each workspace, with no snapshot: {error:#}"));
-                    Ok(None)
-                }
-                found => found,
-            }
-        };
-        let mut lookup = pin!(shared.get_or_try_init(look));
-        tokio::select! {
-            found = &mut lookup => return found.cloned(),
-            () = task.cancel.cancelled() => {}
+        let lookup = self.set_ups.lookups.lock().await.entry(key).or_default().clone();
+        let mut known = task.cancel.unless(async { Ok(lookup.lock().await) }).await?;
+        if let Some(found) = &*known {
+            return Ok(found.clone());
         }
-        // The task that is looking may have a workspace to remove.
-        if is_looking.load(Ordering::Relaxed) { lookup.await.cloned() } else { task.cancel.check().map(|()| None) }
+        let found = match self.find_or_take(record).await {
+            Err(error) if error.kind() != ErrorKind::Cancelled => {
+                task.notice(format!("set-up runs in each workspace, with no snapshot: {error:#}"));
+                None
+            }
+            found => found?,
+        };
+        *known = Some(found.clone());
+        Ok(found)
     }
 
     async fn find_or_take(&self, record: &WorkspaceRecord) -> Result<Option<String>> {

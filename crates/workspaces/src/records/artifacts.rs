@@ -4,13 +4,14 @@ use std::path::{Path, PathBuf};
 
 use futures::TryStreamExt;
 use sandfan_core::text::counted;
-use sandfan_core::{AnyWorkspace, Context, LeftBehind, LeftBehindReason, Payload, Result, Workspace};
+use sandfan_core::{Context, LeftBehind, LeftBehindReason, Payload, Result, Workspace};
 use sandfan_runner::{Saved, lossy};
-use sandfan_secrets::{Masker, Secrets};
+use sandfan_secrets::Masker;
 use tokio::fs::File;
 use tokio::io::AsyncWriteExt;
 
 use crate::records::Workspaces;
+use crate::records::save::Saver;
 
 /// The most that one workspace may bring back beside its branch.
 const MAX_ARTIFACTS: u64 = 64 * 1024 * 1024 * 1024;
@@ -36,16 +37,12 @@ impl Workspaces {
         let written = write.await.inspect_err(|_| drop(std::fs::remove_file(&partial)));
         written.context(|| format!("cannot write {}", path.display()))
     }
+}
 
-    /// Fetches what a diff has left behind into `folder`. One file that fails does not keep the others from coming.
-    pub(crate) async fn fetch_artifacts(
-        &self,
-        workspace: &AnyWorkspace,
-        left_behind: &[LeftBehind],
-        folder: &Path,
-        secrets: &Secrets,
-        saved: &mut Saved,
-    ) -> Result<()> {
+impl Saver {
+    /// Fetches what a diff has left behind. One file that fails does not keep the others from coming.
+    pub(crate) async fn fetch_artifacts(&self, left_behind: &[LeftBehind], saved: &mut Saved) -> Result<()> {
+        let Self { workspaces, workspace, secrets, artifacts: Some(folder), .. } = self else { return Ok(()) };
         let mut room = MAX_ARTIFACTS;
         let mut result = Ok(());
         let mut ignored = 0;
@@ -65,14 +62,14 @@ impl Workspaces {
                 LeftBehindReason::Artifact | LeftBehindReason::TooLarge | LeftBehindReason::Encrypted
             );
             let (target, notice) = describe(left, folder);
-            self.store(&target, &content, if is_exact { Masker::default() } else { secrets.masker() }).await?;
+            workspaces.store(&target, &content, if is_exact { Masker::default() } else { secrets.masker() }).await?;
             ignored += usize::from(left.reason == LeftBehindReason::Ignored);
             saved.notices.extend(notice.map(|what| format!("{what} at {}", target.display())));
             saved.artifacts.push(lossy(target));
         }
         if ignored > 0 {
-            let (count, folder) = (counted(ignored, "artifact"), folder.display());
-            saved.notices.push(format!("files that git ignores came back as {count} in {folder}"));
+            let count = counted(ignored, "artifact");
+            saved.notices.push(format!("files that git ignores came back as {count} in {}", folder.display()));
         }
         result
     }
@@ -86,17 +83,15 @@ fn describe(left: &LeftBehind, folder: &Path) -> (PathBuf, Option<String>) {
         target.as_mut_os_string().push(".patch");
     }
     let notice = match left.reason {
-        LeftBehindReason::Submodule => {
-            Some(format!("changes in the submodule {name} are not on the branch; their patch is"))
-        }
+        LeftBehindReason::Artifact | LeftBehindReason::Ignored => return (target, None),
+        LeftBehindReason::Submodule => format!("changes in the submodule {name} are not on the branch; their patch is"),
         LeftBehindReason::OffHead => {
-            Some(format!("the work in {name} was not under HEAD, so it is not on the branch; its patch is"))
+            format!("the work in {name} was not under HEAD, so it is not on the branch; its patch is")
         }
         LeftBehindReason::Encrypted => {
-            Some(format!("{name} cannot be encrypted here, so it is not on the branch; its plain text is"))
+            format!("{name} cannot be encrypted here, so it is not on the branch; its plain text is")
         }
-        LeftBehindReason::Artifact | LeftBehindReason::Ignored => None,
-        _ => Some(format!("{name} is too large for the branch (see max_file_size); it is")),
+        _ => format!("{name} is too large for the branch (see max_file_size); it is"),
     };
-    (target, notice)
+    (target, Some(notice))
 }

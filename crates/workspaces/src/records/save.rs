@@ -1,6 +1,5 @@
 //! Brings a workspace's work to a branch on the host.
 
-use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -12,12 +11,14 @@ use sandfan_runner::{Saved, lossy};
 use sandfan_secrets::Secrets;
 
 use crate::records::{Fetched, LastSave, WorkspaceRecord, Workspaces};
+
 /// The largest file that is encrypted on the host. No commit takes a larger one.
 const MAX_ENCRYPTED: u64 = 1024 * 1024 * 1024;
 
-/// How one workspace is saved.
-#[derive(Clone)]
-pub(crate) struct SaveRules {
+/// An open workspace, and how it is saved.
+pub(crate) struct Saver {
+    pub(crate) workspaces: Workspaces,
+    pub(crate) workspace: AnyWorkspace,
     pub(crate) options: DiffOptions,
     /// The folder for what is not on the branch. With `None` that stays in the workspace.
     pub(crate) artifacts: Option<PathBuf>,
@@ -34,105 +35,74 @@ struct Addition {
     tip: Option<ObjectId>,
 }
 
-impl Workspaces {
-    pub(crate) async fn save_by(
-        &self,
-        workspace: &AnyWorkspace,
-        record: &mut WorkspaceRecord,
-        rules: &SaveRules,
-    ) -> Result<Saved> {
-        let diff = workspace.fetch_diff_with(&rules.options).await?;
-        let (saved, artifacts) = self.save_what_comes(workspace, diff, record, rules).await?;
-        artifacts.map(|()| saved)
+impl Saver {
+    pub(crate) async fn save(&self, record: &mut WorkspaceRecord) -> Result<Saved> {
+        let mut diff = self.workspace.fetch_diff_with(&self.options).await?;
+        let mut saved = self.save_commits(&mut diff, record).await?;
+        self.fetch_artifacts(&diff.left_behind, &mut saved).await?;
+        Ok(saved)
     }
 
-    /// Returns what was saved, and whether all the artifacts came.
-    pub(crate) async fn save_what_comes(
-        &self,
-        workspace: &AnyWorkspace,
-        mut diff: Diff,
-        record: &mut WorkspaceRecord,
-        rules: &SaveRules,
-    ) -> Result<(Saved, Result<()>)> {
-        let mut saved = Saved::default();
-        match self.import(workspace, &mut diff, record, &rules.secrets).await? {
-            Some(fetched) => saved = self.branch(&fetched, &diff.commit, record, rules.adds_to_branch).await?,
-            None => saved.unfinished = diff.unfinished,
+    /// Puts a diff on the workspace's branch.
+    pub(crate) async fn save_commits(&self, diff: &mut Diff, record: &mut WorkspaceRecord) -> Result<Saved> {
+        if let Some(fetched) = self.import(diff, record).await? {
+            return self.workspaces.branch(&fetched, &diff.commit, record, self.adds_to_branch).await;
         }
-        let artifacts = match &rules.artifacts {
-            Some(folder) => {
-                self.fetch_artifacts(workspace, &diff.left_behind, folder, &rules.secrets, &mut saved).await
-            }
-            None => Ok(()),
-        };
-        Ok((saved, artifacts))
+        let mut saved = Saved::default();
+        saved.unfinished = diff.unfinished;
+        Ok(saved)
     }
 
     /// The commit that a save would leave at the tip of the workspace's branch. No ref moves.
-    pub(crate) async fn preview(
-        &self,
-        workspace: &AnyWorkspace,
-        record: &WorkspaceRecord,
-        rules: &SaveRules,
-    ) -> Result<Option<ObjectId>> {
-        let mut diff = workspace.fetch_diff_with(&rules.options).await?;
-        let Some(fetched) = self.import(workspace, &mut diff, record, &rules.secrets).await? else { return Ok(None) };
-        let Some(tip) = self.tip_of(record).await? else { return Ok(Some(fetched.commit)) };
-        let Addition { own, tip } = self.add(&fetched, &tip, record).await?;
+    pub(crate) async fn preview(&self, record: &WorkspaceRecord) -> Result<Option<ObjectId>> {
+        let mut diff = self.workspace.fetch_diff_with(&self.options).await?;
+        let Some(fetched) = self.import(&mut diff, record).await? else { return Ok(None) };
+        let Some(tip) = self.workspaces.tip_of(record).await? else { return Ok(Some(fetched.commit)) };
+        let Addition { own, tip } = self.workspaces.add(&fetched, &tip, record).await?;
         Ok(Some(tip.unwrap_or(own)))
     }
 
     /// Imports a diff. `None` if it holds no work for a branch. Files that are encrypted here leave its `left_behind`.
-    async fn import(
-        &self,
-        workspace: &AnyWorkspace,
-        diff: &mut Diff,
-        record: &WorkspaceRecord,
-        secrets: &Secrets,
-    ) -> Result<Option<Fetched>> {
+    async fn import(&self, diff: &mut Diff, record: &WorkspaceRecord) -> Result<Option<Fetched>> {
+        let Self { workspaces: Workspaces { repo }, workspace, secrets, .. } = self;
         if diff.base != record.base {
             return Err(Error::new(ErrorKind::Corrupt, "the workspace names another base than the one it was given"));
         }
-        self.repo.import(diff).await?;
+        repo.import(diff).await?;
         let (mut commit, mut tree) = (diff.commit.clone(), diff.tree.clone());
         if diff.lacks_filters {
             let mut plain = Vec::new();
             for left in diff.left_behind.iter().filter(|left| left.reason == LeftBehindReason::Encrypted) {
                 plain.push((left.path.clone(), workspace.files().download(&left.rescue, MAX_ENCRYPTED).await?));
             }
-            let filtered = self.repo.apply_filters(diff, &plain).await?;
+            let filtered = repo.apply_filters(diff, &plain).await?;
             diff.left_behind.retain(|left| !filtered.encrypted.contains(&left.path));
             (commit, tree) = (filtered.commit, filtered.tree);
         }
         // Checking an older commit out is no work. Undoing an earlier save is.
-        let has_only_looked = diff.ancestry == Ancestry::Switched && self.repo.is_ancestor(&commit, &diff.base).await?;
+        let has_only_looked = diff.ancestry == Ancestry::Switched && repo.is_ancestor(&commit, &diff.base).await?;
         if has_only_looked || (commit == diff.base && record.last_save.is_none()) {
             return Ok(None);
         }
-        let mut places = secrets.in_history(&self.repo, &diff.base, &commit).await?;
-        places.extend(BTreeSet::from_iter(diff.committed_secrets.iter().map(lossy)));
+        let mut places = secrets.in_history(repo, &diff.base, &commit).await?;
+        places.extend(diff.committed_secrets.iter().map(lossy));
         let committed_secrets = Vec::from_iter(places);
         Ok(Some(Fetched { commit, tree, committed_secrets, ancestry: diff.ancestry, unfinished: diff.unfinished }))
     }
 
     /// Keeps the work so far under `refs/sandfan/`, in case the workspace vanishes.
-    pub(crate) async fn save_interim(
-        &self,
-        workspace: &AnyWorkspace,
-        mut diff: Diff,
-        record: &mut WorkspaceRecord,
-        secrets: &Secrets,
-    ) -> Result<()> {
+    pub(crate) async fn save_interim(&self, mut diff: Diff, record: &mut WorkspaceRecord) -> Result<()> {
         if !diff.lacks_filters && record.interim.as_ref().is_some_and(|earlier| earlier.tree == diff.tree) {
             return Ok(());
         }
-        let Some(fetched) = self.import(workspace, &mut diff, record, secrets).await? else { return Ok(()) };
-        let commit = fetched.commit.clone();
-        record.interim = Some(fetched);
-        self.write(record)?;
-        self.repo.pin(&record.interim_pin(), &commit).await
+        let Some(fetched) = self.import(&mut diff, record).await? else { return Ok(()) };
+        record.interim = Some(fetched.clone());
+        self.workspaces.write(record)?;
+        self.workspaces.repo.pin(&record.interim_pin(), &fetched.commit).await
     }
+}
 
+impl Workspaces {
     /// For a workspace that has vanished: puts the work that was last fetched from it on a branch, if there is any.
     pub async fn salvage(&self, record: &mut WorkspaceRecord) -> Result<Option<Saved>> {
         // A claim is from the final save, which is newer.
@@ -151,7 +121,8 @@ impl Workspaces {
 
     /// Works out how `fetched` joins the branch whose tip is `tip`.
     async fn add(&self, fetched: &Fetched, tip: &ObjectId, record: &WorkspaceRecord) -> Result<Addition> {
-        let (repo, own) = (&self.repo, fetched.commit.clone());
+        let repo = &self.repo;
+        let own = fetched.commit.clone();
         if repo.tree(tip).await? == fetched.tree {
             return Ok(Addition { own: tip.clone(), tip: Some(tip.clone()) });
         }
@@ -192,8 +163,8 @@ impl Workspaces {
         may_add: bool,
     ) -> Result<Saved> {
         // A runner was killed while it made the branch.
-        if let Some((name, Fetched { commit, .. })) =
-            record.claim.clone().filter(|(name, _)| record.branch.as_ref() != Some(name))
+        if let Some((name, Fetched { commit, .. })) = record.claim.clone()
+            && record.branch.as_ref() != Some(&name)
         {
             self.repo.set_branch(&name, None, &commit).await.ok();
             if self.repo.branch_tip(&name).await? == Some(commit) {
@@ -230,16 +201,16 @@ impl Workspaces {
         saved.committed_secrets = work.committed_secrets;
         if !saved.committed_secrets.is_empty() {
             let files = saved.committed_secrets.join(", ");
-            saved
-                .notices
-                .push(format!("a commit on the branch holds a secret or an included file ({files}): do not push it"));
+            let notice = format!("a commit on the branch holds a secret or an included file ({files}): do not push it");
+            saved.notices.push(notice);
         }
         Ok(saved)
     }
 
     /// What merging `work` would change in the commit that its task first started from.
     async fn changes_brought(&self, record: &WorkspaceRecord, work: &Fetched) -> Result<Vec<FileChange>> {
-        let (repo, base) = (&self.repo, record.first_base.as_ref().unwrap_or(&record.base));
+        let repo = &self.repo;
+        let base = record.first_base.as_ref().unwrap_or(&record.base);
         if work.ancestry == Ancestry::Descends && record.first_base.is_none() {
             return repo.changes(base, &work.commit).await;
         }

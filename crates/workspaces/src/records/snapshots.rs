@@ -8,11 +8,12 @@ use std::fs;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
+use itertools::Itertools;
 use sandfan_core::{AnyProvider, Provider, Result, SnapshotTag, digest, random_token};
 use sandfan_runner::now;
 use serde::Serialize;
 
-use crate::records::{WorkspaceRecord, Workspaces, is_older, owner};
+use crate::records::{WorkspaceRecord, Workspaces, entries, is_older, owner};
 
 /// How many one repository keeps on one provider. Taking another removes those longest unused.
 pub(crate) const MAX_KEPT: usize = 4;
@@ -34,7 +35,8 @@ pub struct SetUpSnapshot {
 /// Removes the snapshots on `provider` that no workspace needs and no run has used for `age`, and adds them to `removed`.
 pub async fn remove_unused_snapshots(
     workspaces: &Workspaces,
-    (name, provider): (&str, &AnyProvider),
+    name: &str,
+    provider: &AnyProvider,
     age: Duration,
     is_dry_run: bool,
     removed: &mut Vec<SetUpSnapshot>,
@@ -69,8 +71,7 @@ impl Workspaces {
     }
 
     fn notes_of_kind(&self, extension: &'static str) -> impl Iterator<Item = PathBuf> + use<> {
-        let notes = fs::read_dir(self.notes()).into_iter().flatten().flatten().map(|entry| entry.path());
-        notes.filter(move |path| path.extension().is_some_and(|found| found == extension))
+        entries(&self.notes()).filter(move |path| path.extension().is_some_and(|found| found == extension))
     }
 
     fn write_note(&self, key: &str, extension: &str, content: impl AsRef<[u8]>) {
@@ -91,25 +92,24 @@ impl Workspaces {
         let prefix = self.prefix();
         let recognise = |snapshot: String| {
             let (key, _) = snapshot.split_once(&prefix)?.1.split_once('-')?;
-            let key = key.bytes().all(|byte| byte.is_ascii_hexdigit()).then(|| key.to_owned())?;
+            let key = key.to_owned();
+            if !key.bytes().all(|byte| byte.is_ascii_hexdigit()) {
+                return None;
+            }
             let used = self.note(&key, "json").metadata().and_then(|note| note.modified()).ok();
             let used_at =
                 used.and_then(|at| at.duration_since(SystemTime::UNIX_EPOCH).ok()?.as_millis().try_into().ok());
             Some(SetUpSnapshot { name: snapshot, provider: name.into(), used_at, key })
         };
-        let mut ours = Vec::from_iter(store.list().await?.into_iter().filter_map(recognise));
-        ours.sort_by_key(|snapshot| std::cmp::Reverse(snapshot.used_at));
-        Ok(ours)
+        let ours = store.list().await?.into_iter().filter_map(recognise);
+        Ok(ours.sorted_by_key(|snapshot| std::cmp::Reverse(snapshot.used_at)).collect())
     }
 
     /// For each provider that may have snapshots of ours, the record of a workspace that was made there.
     pub fn snapshot_makers(&self) -> Vec<WorkspaceRecord> {
         let read = |path| serde_json::from_slice::<WorkspaceRecord>(&fs::read(path).ok()?).ok();
-        let mut records = Vec::from_iter(self.notes_of_kind("json").filter_map(read));
-        let provider = |record: &WorkspaceRecord| (record.provider.clone(), record.provider_config.clone());
-        records.sort_by_key(provider);
-        records.dedup_by_key(|record| provider(record));
-        records
+        let records = self.notes_of_kind("json").filter_map(read);
+        records.unique_by(|record| (record.provider.clone(), record.provider_config.clone())).collect()
     }
 
     pub(crate) fn note_use(&self, key: &str, record: &WorkspaceRecord) {

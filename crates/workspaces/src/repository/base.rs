@@ -1,24 +1,16 @@
 //! Where an attempt starts from.
 
 use sandfan_core::{Error, ObjectId, Result};
-use sandfan_runner::{TaskContext, TaskState};
+use sandfan_runner::TaskContext;
 
-use crate::records::save::SaveRules;
+use crate::records::save::Saver;
 use crate::records::{Found, WorkspaceRecord, Workspaces};
 use crate::repository::save;
 
-/// The commit that the task's next workspace starts from.
-pub(super) async fn choose(workspaces: &Workspaces, task: &TaskContext) -> Result<ObjectId> {
-    let state = task.state();
-    match &state.base {
-        Some(first) => own_work(workspaces, task, &state, first).await,
-        None => work_of_others(task).await,
-    }
-}
-
 /// The record of the workspace that the journal names. An earlier runner may have written it.
 pub(super) fn record(workspaces: &Workspaces, task: &TaskContext) -> Result<WorkspaceRecord> {
-    let (state, attempt) = (task.state(), task.attempt());
+    let state = task.state();
+    let attempt = task.attempt();
     let (id, base) =
         attempt.workspace.zip(attempt.base).ok_or_else(|| Error::other("the journal names no workspace"))?;
     if let Some(record) = workspaces.get(&id)? {
@@ -51,38 +43,36 @@ pub(super) async fn rename_outdated_branch(task: &TaskContext) {
     }
 }
 
-/// The task's own work so far, with what the user has added to its branch since.
-async fn own_work(
-    workspaces: &Workspaces,
-    task: &TaskContext,
-    state: &TaskState,
-    first: &ObjectId,
-) -> Result<ObjectId> {
-    if let Some(kept) = state.workspace.as_ref().and_then(|id| workspaces.get(id).ok()?) {
+/// The commit that the task's next workspace starts from. If it has started before, that is its own work so far, with
+/// what the user has added to its branch since.
+pub(super) async fn choose(task: &TaskContext) -> Result<ObjectId> {
+    let state = task.state();
+    let Some(first) = state.base else { return work_of_others(task).await };
+    if let Some(kept) = state.workspace.and_then(|id| Workspaces::of(task).get(&id).ok()?) {
         let id = kept.id.clone();
-        task.notice(match save_edits(workspaces, task, kept).await {
+        task.notice(match save_edits(task, kept).await {
             Ok(()) => format!("it goes on from its saved work, and not in the workspace {id}, which is still there"),
             Err(error) => {
                 format!("it goes on without any edits in the workspace {id}, which cannot be read: {error:#}")
             }
         });
     }
-    let Some((branch, commit)) = state.branch.as_ref().zip(state.commit.as_ref()) else { return Ok(first.clone()) };
-    let repo = &workspaces.repo;
+    let Some((branch, commit)) = state.branch.zip(state.commit) else { return Ok(first) };
+    let repo = &task.settings().repo;
     match repo.resolve(&format!("refs/heads/{branch}")).await {
-        Ok(tip) if repo.is_ancestor(commit, &tip).await? => Ok(tip),
+        Ok(tip) if repo.is_ancestor(&commit, &tip).await? => Ok(tip),
         _ => repo.resolve(commit.as_str()).await,
     }
 }
 
 /// Adds what has been done by hand in a kept workspace to its branch.
-async fn save_edits(workspaces: &Workspaces, task: &TaskContext, mut kept: WorkspaceRecord) -> Result<()> {
+async fn save_edits(task: &TaskContext, mut kept: WorkspaceRecord) -> Result<()> {
     if task.settings().keep
         && kept.branch.is_some()
         && let Ok(named) = task.settings().provider(&kept.provider)
-        && let Found::Ready(workspace) = workspaces.find(&named.provider, &kept).await?
+        && let Found::Ready(workspace) = Workspaces::of(task).find(&named.provider, &kept).await?
     {
-        workspaces.save_by(&workspace, &mut kept, &SaveRules { artifacts: None, ..save::rules(task) }).await?;
+        Saver { artifacts: None, ..save::saver(task, &workspace) }.save(&mut kept).await?;
     }
     Ok(())
 }

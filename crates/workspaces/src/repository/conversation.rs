@@ -18,18 +18,13 @@ fn as_the_agent(task: &TaskContext, command: Command) -> Command {
     task.env.add_own(command).cwd(&task.spec().folders.dir)
 }
 
-pub(super) async fn keep(
-    workspaces: &Workspaces,
-    task: &TaskContext,
-    workspace: &AnyWorkspace,
-    session: Option<&str>,
-) -> Result<()> {
+pub(super) async fn keep(task: &TaskContext, workspace: &AnyWorkspace, session: Option<&str>) -> Result<()> {
     let Some(print) = task.agent().zip(session).and_then(|(agent, session)| agent.print_conversation(session)) else {
         return Ok(());
     };
     let output = workspace.exec(&as_the_agent(task, print).output_limit(MAX_CONVERSATION)).await?;
     if output.status.success() && !output.truncated() {
-        workspaces.store(&file(task), &output.stdout.into(), task.secrets().masker()).await?;
+        Workspaces::of(task).store(&file(task), &output.stdout.into(), task.secrets().masker()).await?;
     }
     Ok(())
 }

@@ -10,7 +10,7 @@ use sandfan_git::Repo;
 use sandfan_plan::TaskSpec;
 use sandfan_runner::{Opened, Report, RunState, StoredRun, TaskContext, TaskState};
 
-use crate::records::{WorkspaceRecord, files_under};
+use crate::records::{files_under, record_of};
 
 /// What one task produced.
 #[derive(Clone, Debug)]
@@ -39,10 +39,8 @@ fn collected_by(task: &TaskSpec, run: &StoredRun, state: &RunState) -> Vec<Colle
 impl Tested {
     /// Notes what `task` had in `run`.
     pub fn new(run: &StoredRun, state: &RunState, task: &TaskSpec) -> Self {
-        Self {
-            artifacts: state.task(&task.id).map(|task| run.artifacts(task)),
-            collected: collected_by(task, run, state),
-        }
+        let artifacts = state.task(&task.id).map(|task| run.artifacts(task));
+        Self { artifacts, collected: collected_by(task, run, state) }
     }
 
     /// Puts the task's artifacts back where it made them. The commit's own files win.
@@ -79,13 +77,10 @@ pub fn summary(task: &TaskState) -> String {
 
 /// Provides the commit that the run is against, and the patch since the point where the task's base forked
 /// from it, as a pull request shows it. Returns that point.
-pub(super) async fn provide_review(
-    task: &TaskContext,
-    opened: &mut Opened,
-    record: &WorkspaceRecord,
-) -> Result<Option<ObjectId>> {
+pub(super) async fn provide_review(task: &TaskContext, opened: &mut Opened) -> Result<Option<ObjectId>> {
     let Some(against) = &task.run.plan.against else { return Ok(None) };
     let repo = &task.settings().repo;
+    let record = record_of(task)?;
     let reviewed = record.first_base.as_ref().unwrap_or(&record.base);
     let fork = repo.fork_point(against, reviewed).await?.unwrap_or(against.clone());
     let patch = patch_under_review(&opened.workspace);
@@ -118,11 +113,8 @@ pub(super) async fn provide_collected(task: &TaskContext, tested: Option<&Tested
     Ok(())
 }
 
-async fn provide(
-    repo: &Repo,
-    workspace: &AnyWorkspace,
-    Collected { task, reports, artifacts }: &Collected,
-) -> Result<()> {
+async fn provide(repo: &Repo, workspace: &AnyWorkspace, collected: &Collected) -> Result<()> {
+    let Collected { task, reports, artifacts } = collected;
     let folder = folder(workspace).join(&task.id);
     let files = workspace.files();
     let patch = match task.base.as_ref().zip(task.commit.as_ref()) {

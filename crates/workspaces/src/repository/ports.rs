@@ -13,7 +13,7 @@ use std::time::Duration;
 use sandfan_core::{AnyWorkspace, Command, Context, Hint, Provider, Result, Workspace, random_token, user_state_dir};
 use sandfan_runner::{Opened, TaskContext};
 
-use crate::records::{WorkspaceRecord, Workspaces};
+use crate::records::{WorkspaceRecord, Workspaces, record_of};
 
 const BLOCK: u16 = 10;
 /// Above the ports that servers are usually given, and below those that the system hands out.
@@ -42,9 +42,8 @@ fn take(folder: &Path, leases: &[String], holder: &Path) -> io::Result<bool> {
 
 fn is_free_here(port: u16) -> bool {
     let addresses = [SocketAddr::from((Ipv4Addr::LOCALHOST, port)), (Ipv6Addr::LOCALHOST, port).into()];
-    addresses
-        .iter()
-        .all(|address| !TcpListener::bind(address).is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse))
+    let mut errors = addresses.iter().filter_map(|address| TcpListener::bind(address).err());
+    !errors.any(|error| error.kind() == io::ErrorKind::AddrInUse)
 }
 
 /// The ports that are in use on a workspace's machine.
@@ -81,14 +80,11 @@ async fn declared_leases(task: &TaskContext) -> Result<Vec<String>> {
     Ok(ports.iter().map(|port| format!("{machine}-{port}")).collect())
 }
 
-/// Waits for the ports that the task declares, and finds it ten more. They are leased to the first of `records`
+/// Waits for the ports that the task declares, and finds it ten more. They are leased to the first of its workspaces
 /// that shares a machine's network.
-pub(super) async fn reserve(
-    workspaces: &Workspaces,
-    task: &TaskContext,
-    records: Vec<WorkspaceRecord>,
-    opened: &mut Opened,
-) -> Result<()> {
+pub(super) async fn reserve(task: &TaskContext, opened: &mut Opened) -> Result<()> {
+    let workspaces = &Workspaces::of(task);
+    let records = workspaces.with_remote(&record_of(task)?.id)?;
     let with_provider = |record: WorkspaceRecord| Some((task.settings().provider(&record.provider).ok()?, record));
     let Some((named, mut record)) = records.into_iter().filter_map(with_provider).find(|(named, _)| !named.isolates())
     else {
@@ -102,10 +98,8 @@ pub(super) async fn reserve(
         && !task.attempt().has_job()
     {
         if !has_said {
-            task.advise(
-                "it waits for another task that has the same `ports`, whose runner may have died",
-                Some(Hint::Gc),
-            );
+            let text = "it waits for another task that has the same `ports`, whose runner may have died";
+            task.advise(text, Some(Hint::Gc));
             has_said = true;
         }
         tokio::time::sleep(LOOK_EVERY).await;
