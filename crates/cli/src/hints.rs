@@ -14,7 +14,7 @@ fn word(hint: &Hint) -> String {
         ),
         Hint::Destroy { workspace } => format!("`sandfan ws destroy {workspace}` saves what was last fetched"),
         Hint::Discard { workspace } => format!("`sandfan ws destroy --discard {workspace}` gives the work up"),
-        Hint::IncludeUncommitted => "--dirty includes uncommitted changes".into(),
+        Hint::IncludeUncommitted => "--dirty includes what is not committed".into(),
         Hint::ChooseBase => "name the newer commit with --base, or your uncommitted changes with --dirty".into(),
         Hint::ChooseBranch => "name another branch with --into".into(),
         Hint::GiveVerify => "give --verify a command".into(),

@@ -163,13 +163,12 @@ pub(crate) fn decide(state: &TaskState, facts: &Facts<'_>, input: Input) -> Vec<
         }
 
         (_, Input::Resume) => vec![Event::TaskResumed { task }.into()],
+        (_, Input::Abandon) if state.status.has_ended() => {
+            Vec::from_iter(collected(state, &Outcome { status: state.status, ..Outcome::default() }))
+        }
         (_, Input::Abandon) => {
             let outcome = Outcome::new(TaskStatus::Cancelled, "its runner died, and it was given up");
-            let mut entries = Vec::from_iter(collected(state, &outcome));
-            if !state.status.has_ended() {
-                entries.push(end(state, outcome));
-            }
-            entries
+            collected(state, &outcome).into_iter().chain([end(state, outcome)]).collect()
         }
         (_, Input::Removed) => vec![Event::Destroyed { task }.into()],
         (_, Input::Rest) => Vec::new(),

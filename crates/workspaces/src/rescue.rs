@@ -42,7 +42,8 @@ async fn has_run_job(workspace: &AnyWorkspace) -> Result<bool> {
 /// The attempt that a workspace was made for, and what the workspace must be taken to hold.
 fn look_up(run: &RunContext, id: &WorkspaceId) -> (Attempt, Work) {
     run.recorder.read(|state| {
-        let attempt = attempt_in(state, id).cloned().unwrap_or_default();
+        // As with the remote workspace of an agent whose own has been removed by hand.
+        let Some(attempt) = attempt_in(state, id).cloned() else { return (Attempt::default(), Work::Unsaved) };
         let work = match attempt.work() {
             _ if is_kept(state, id, run.plan.settings.keep) => Work::Unsaved,
             Work::NotBegun if state.is_damaged => Work::Unsaved,
@@ -87,10 +88,8 @@ pub async fn rescue(
                     None => workspaces.save_alone(workspace, &mut record).await?,
                 };
             } else if let Some((run, task)) = &task {
-                rescued
-                    .saved
-                    .notices
-                    .extend(fetch_unread(workspace, task, &run.stored, &run.plan, &run.recorder).await?);
+                let notice = fetch_unread(workspace, task, &run.stored, &run.plan, &run.recorder).await?;
+                rescued.saved.notices.extend(notice);
             }
             rescued.bytes = size(workspace).await;
         }

@@ -13,6 +13,7 @@ mod gc;
 mod git_state;
 mod gpus;
 mod hints;
+mod host_agents;
 mod kills;
 mod limits;
 mod merge;

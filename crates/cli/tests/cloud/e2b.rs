@@ -208,7 +208,9 @@ async fn ports_are_private_and_the_network_can_be_narrowed() {
     let rig = rig!(E2b);
     let workspace = rig.workspace("allow = ['example.invalid']").await;
     assert_eq!(rig.only_sandbox().request["network"]["allowPublicTraffic"], false);
-    fails(workspace.ports().unwrap().endpoint(3000).await, ErrorKind::NotFound, &["private", "--port"]);
+    let refused = workspace.ports().unwrap().endpoint(3000).await;
+    assert_eq!(refused.as_ref().unwrap_err().hint(), Some(&sandfan::Hint::DeclarePort));
+    fails(refused, ErrorKind::NotFound, &["private"]);
     assert!(!is_online(&rig, &workspace).await && is_online(&rig, &rig.workspace("allow = ['localhost']").await).await);
 }
 

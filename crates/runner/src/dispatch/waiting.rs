@@ -24,8 +24,10 @@ impl Dispatcher {
         let is_first = state.base.is_none();
         for (position, name) in spec.dependencies().enumerate().skip(self.tasks[index].dependencies_ended) {
             let status = run.recorder.read(|run| run.task(name).map_or(TaskStatus::Failed, |task| task.status));
-            if !status.has_ended() {
-                return self.waiters.entry(self.positions[name]).or_default().push(index);
+            let other = self.positions[name];
+            // One that has a message is about to go on, and this task is to start from all its work.
+            if !status.has_ended() || self.tasks[other].mailbox.has_mail() {
+                return self.waiters.entry(other).or_default().push(index);
             } else if is_first && position < spec.after.len() && status != TaskStatus::Succeeded {
                 return self.give_up(index, state, format!("`{name}` did not succeed"));
             }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures::FutureExt;
 use sandfan_agents::Transcript;
 use sandfan_core::text::shorten;
-use sandfan_core::{Command, Error, ErrorKind, Result, Workspace};
+use sandfan_core::{Command, Error, ErrorKind, Result};
 use sandfan_plan::{AgentFunction, Phase, assignment};
 use tokio::sync::mpsc;
 
@@ -26,18 +26,13 @@ const MAX_SAID: usize = 64 * 1024;
 /// A function cannot be gone back to, so one that an earlier runner called is never called again.
 pub(super) async fn call(session: &Session, function: &AgentFunction) -> Outcome {
     let task = &session.task;
-    let outcome = match task.attempt().returned {
+    match task.attempt().returned {
         Some(outcome) => *outcome,
         None if session.has_inherited_job => {
             task.failure(&Error::new(ErrorKind::Lost, "lost: its agent died with the runner"))
         }
         None => call_now(session, function).await,
-    };
-    if !outcome.succeeded() || !task.spec().may_verify_with_a_server() {
-        // If the workspace is out of reach, the save says so.
-        session.opened.workspace.jobs().kill_all().await.ok();
     }
-    outcome
 }
 
 async fn call_now(session: &Session, AgentFunction(function): &AgentFunction) -> Outcome {

@@ -59,6 +59,11 @@ impl LastDiff for Session {
 pub(super) async fn save(session: &Session) -> Input {
     let Session { host, task, opened, .. } = session;
     let mut outcome = *task.attempt().returned.unwrap_or_default();
+    // A function's processes belong to no job. If the workspace is out of reach, the save says so.
+    let keeps_servers = outcome.succeeded() && task.spec().may_verify_with_a_server();
+    if task.settings().function_of(task.spec()).is_some() && !keeps_servers {
+        opened.workspace.jobs().kill_all().await.ok();
+    }
     match host.save(task, opened, session, outcome.session.as_deref()).await {
         Ok(Some(why @ Unfinished::FilesDeleted)) => {
             outcome = outcome.followed_by(Outcome::new(TaskStatus::Failed, why.to_string()));

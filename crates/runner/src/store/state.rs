@@ -275,6 +275,7 @@ impl RunState {
                 let task = self.task_mut(&task)?;
                 task.workspace = None;
                 task.collect_by = None;
+                task.hint.take_if(|hint| matches!(hint, Hint::KeptUnsaved { .. }));
                 if task.status.has_ended() {
                     task.current.stage = Stage::Done;
                 }

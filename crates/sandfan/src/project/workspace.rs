@@ -144,7 +144,11 @@ impl FoundWorkspace {
         }
         let Some(name) = self.record.as_ref().and_then(|record| record.run.as_deref()) else { return Ok(()) };
         let Ok(run) = self.project.runs()?.find(Some(name)) else { return Ok(()) };
-        let is_at_work = |task: &TaskState| task.workspace.as_ref() == Some(id) && !task.status.has_ended();
+        let records = self.project.records()?;
+        let remote_of = |own: &WorkspaceId| Some(records.get(own).ok()??.pairing?.remote);
+        let is_or_leads_here = |own: &WorkspaceId| own == id || remote_of(own).as_ref() == Some(id);
+        let is_at_work =
+            |task: &TaskState| !task.status.has_ended() && task.workspace.as_ref().is_some_and(is_or_leads_here);
         if run.is_live() && run.state().is_ok_and(|state| state.tasks.iter().any(is_at_work)) {
             return Err(Error::invalid(format!("a task of the run {name} is at work in {id}: stop that run first")));
         }
