@@ -48,7 +48,7 @@ fn own_agent_gets_a_branch_for_each_task() {
 /// A project whose default provider is the example's, on this machine.
 fn project_with_own_provider() -> Project {
     let project = Project::new();
-    let (root, path) = (project.top().join("far"), format!("PATH={}", std::env::var("PATH").unwrap()));
+    let (root, path) = (project.top().join("far"), format!("PATH={}", std::env::var("PATH").unwrap_or_default()));
     let table =
         format!("kind = 'through'\ncommand = ['env', '-i', {path:?}, 'HOME={}']\nroot = {root:?}", root.display());
     project.write("../home/.config/sandfan/config.toml", format!("[providers.pod]\n{table}"));

@@ -45,6 +45,16 @@ fn sources(folder: &Path) -> Vec<(PathBuf, String)> {
     found
 }
 
+/// The path that `code` starts with, or one for each name in its braces.
+fn paths_at(code: &str) -> Vec<String> {
+    let end = code.find(|char: char| !char.is_alphanumeric() && !"_:".contains(char)).unwrap_or(code.len());
+    let (path, rest) = code.split_at(end);
+    match rest.strip_prefix('{').and_then(|rest| rest.split('}').next()) {
+        Some(names) => names.split(',').map(|name| format!("{path}{}", name.trim())).collect(),
+        None => vec![path.into()],
+    }
+}
+
 /// For each module of a crate, as in `store::state`, the modules that it names.
 fn imports(name: &str) -> BTreeMap<String, BTreeSet<String>> {
     let source = folder(name).join("src");
@@ -56,14 +66,15 @@ fn imports(name: &str) -> BTreeMap<String, BTreeSet<String>> {
     let named_in = |(own, text): (&String, &String)| {
         let code = text.lines().filter(|line| !line.trim_start().starts_with("//")).collect::<String>();
         assert!(!code.contains("super::"), "{name}::{own} must import by `crate::`, which this test reads");
-        let target = |path: &str| {
-            let longest = files
-                .keys()
-                .filter(|module| path.starts_with(&format!("{module}::")))
-                .max_by_key(|module| module.len());
-            longest.unwrap_or_else(|| panic!("{name}::{own} must name the module that defines {path:.30}")).clone()
+        let target = |path: String| {
+            let modules = files.keys().filter(|module| format!("{path}::").starts_with(&format!("{module}::")));
+            let longest = modules.max_by_key(|module| module.len());
+            longest.unwrap_or_else(|| panic!("{name}::{own} must name the module that defines {path}")).clone()
         };
-        (own.clone(), code.split("crate::").skip(1).map(target).filter(|module| module != own).collect())
+        (
+            own.clone(),
+            code.split("crate::").skip(1).flat_map(paths_at).map(target).filter(|module| module != own).collect(),
+        )
     };
     files.iter().map(named_in).collect()
 }

@@ -29,7 +29,7 @@ pub async fn start(settings: &Settings, plan: Plan, host: Arc<dyn Host>) -> Resu
     let plan = RunPlan {
         against,
         max_cost: settings.max_cost,
-        refs: Some(refs.into()),
+        refs: Some(refs),
         base_is_loose: settings.base.is_none() || settings.is_for_merge,
         functions: settings.functions.keys().cloned().collect(),
         settings,

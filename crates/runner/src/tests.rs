@@ -62,7 +62,7 @@ fn simulate(seed: u64, repo: &Repo) -> usize {
 }
 
 #[test]
-#[expect(clippy::print_stdout, reason = "the seed must be shown")]
+
 fn no_kill_starts_a_job_twice_or_loses_work_or_a_workspace() {
     let repo = any_repo();
     let first = std::env::var("SANDFAN_SEED").map_or(1, |text| text.parse().unwrap());

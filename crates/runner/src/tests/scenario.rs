@@ -44,7 +44,7 @@ impl Scenario {
             base_is_loose: false,
             functions: vec![],
         };
-        Self { seed, plan, parallel: random.usize(1..=3), has_faults: seed % 2 == 0 }
+        Self { seed, plan, parallel: random.usize(1..=3), has_faults: seed.is_multiple_of(2) }
     }
 
     pub(super) fn undisturbed(&self) -> Self {

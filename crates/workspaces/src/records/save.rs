@@ -185,7 +185,7 @@ impl Workspaces {
             None => false,
         };
         if !is_in_place {
-            saved.notices.extend(self.new_branch(record, &work).await?);
+            saved.notices.extend(self.new_branch(record, &work, may_add).await?);
         }
         record.last_save = Some(LastSave { returned: returned.clone(), commit: own });
         // The work is safe by now, whatever becomes of the record.
@@ -221,7 +221,7 @@ impl Workspaces {
     }
 
     /// Returns a notice if the branch could not have the name that was expected.
-    async fn new_branch(&self, record: &mut WorkspaceRecord, work: &Fetched) -> Result<Option<String>> {
+    async fn new_branch(&self, record: &mut WorkspaceRecord, work: &Fetched, may_add: bool) -> Result<Option<String>> {
         let wanted = record.wanted_branch();
         // On a full disk the branch may still fit.
         let claim = |name: &str| {
@@ -231,11 +231,7 @@ impl Workspaces {
         let branch = self.repo.create_branch_noting(&wanted, &work.commit, claim).await?;
         Ok(match record.branch.replace(branch.clone()) {
             Some(own) if own != branch => {
-                let why = if self.adds_to_branch {
-                    "is checked out or has been moved"
-                } else {
-                    "must not get what `verify` wrote"
-                };
+                let why = if may_add { "is checked out or has been moved" } else { "must not get what `verify` wrote" };
                 Some(format!("{own} {why}, so the work is on {branch}"))
             }
             _ if branch != wanted => Some(format!("the name {wanted} is taken or blocked, so the work is on {branch}")),
