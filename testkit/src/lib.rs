@@ -25,4 +25,6 @@ pub use sdk::Sdk;
 pub use set_up::check_shared_set_up;
 pub use sshd::{Relay, Sshd};
 pub use suite::{Row, conform};
-pub use tools::{MODEL_SERVER, ModelServer, agent_program, claude_environment, claude_wheel, require, tools_dir};
+pub use tools::{
+    MODEL_SERVER, ModelServer, agent_program, bind_host_files, claude_environment, claude_wheel, require, tools_dir,
+};

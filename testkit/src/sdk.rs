@@ -28,16 +28,8 @@ impl Sdk {
         // A launcher such as pyenv's would need the user's home folder.
         let python = Ran::from(Command::new("python3").args(["-c", "import sys; print(sys.executable, end='')"]));
         let mut command = self.project.command("bwrap");
-        command.args([
-            "--unshare-user",
-            "--unshare-net",
-            "--die-with-parent",
-            "--dev-bind",
-            "/",
-            "/",
-            &python.stdout(),
-            "-BS",
-        ]);
+        command.args(["--unshare-user", "--unshare-net", "--die-with-parent"]).args(crate::bind_host_files());
+        command.args([&python.stdout(), "-BS"]);
         command.arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("sdk/harness.py"));
         command.arg(emulator.socket()).args([&emulator.url(), self.module, function]);
         Ran::from(command.env("PYTHONPATH", tools_dir().join("sdk")).envs(emulator.environment())).exits(0)

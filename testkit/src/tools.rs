@@ -1,5 +1,6 @@
 //! Programs that `scripts/test` installs for the tests.
 
+use std::ffi::OsString;
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -8,6 +9,36 @@ use crate::server::Server;
 
 /// The source of the scripted model server, a Python program.
 pub const MODEL_SERVER: &str = include_str!("../scripted_model.py");
+
+/// Bubblewrap's arguments for showing this machine's files as they are, less the folders of container engines.
+/// Binding `/` whole fails if another test's container is unmounted meanwhile.
+pub fn bind_host_files() -> Vec<OsString> {
+    fn bind(path: &Path, arguments: &mut Vec<OsString>) {
+        let engines = [
+            "/var/lib/docker",
+            "/var/lib/containerd",
+            "/var/lib/containers",
+            "/run/docker",
+            "/run/containerd",
+            "/run/netns",
+        ];
+        if let Ok(target) = path.read_link() {
+            arguments.extend(["--symlink".into(), target.into(), path.into()]);
+        } else if !engines.iter().any(|folder| Path::new(folder).starts_with(path)) {
+            // What cannot be read is of no use in there.
+            if path.read_dir().is_ok() {
+                arguments.extend(["--dev-bind-try".into(), path.into(), path.into()]);
+            }
+        } else if !engines.iter().any(|folder| Path::new(folder) == path) {
+            for entry in path.read_dir().into_iter().flatten().flatten() {
+                bind(&entry.path(), arguments);
+            }
+        }
+    }
+    let mut arguments = Vec::new();
+    bind(Path::new("/"), &mut arguments);
+    arguments
+}
 
 /// Where `scripts/test` puts what it installs.
 pub fn tools_dir() -> PathBuf {

@@ -305,12 +305,20 @@ fn a_task_that_wrecks_its_container_is_saved_all_the_same() {
 
 #[test]
 fn set_up_runs_once_for_all_tasks_and_later_runs() {
-    for image in [GNU_IMAGE, BUSYBOX_IMAGE] {
-        let project = project_on(image);
-        project.sh("echo \"include = ['.env']\" >>sandfan.toml");
-        sandfan_testkit::check_shared_set_up(&project, |args| project.cli(args));
-        assert_engine_tidy(&project);
-    }
+    check_shared_set_up_on(BUSYBOX_IMAGE);
+}
+
+#[test]
+#[ignore = "long: scripts/test-long runs it"]
+fn set_up_runs_once_also_on_gnu_tools() {
+    check_shared_set_up_on(GNU_IMAGE);
+}
+
+fn check_shared_set_up_on(image: &str) {
+    let project = project_on(image);
+    project.sh("echo \"include = ['.env']\" >>sandfan.toml");
+    sandfan_testkit::check_shared_set_up(&project, |args| project.cli(args));
+    assert_engine_tidy(&project);
 }
 
 #[test]

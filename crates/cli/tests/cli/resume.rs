@@ -99,7 +99,10 @@ fn a_full_disk_loses_nothing_and_the_run_goes_on_once_there_is_room() {
         {SANDFAN} logs filler --raw | wc -c; {SANDFAN} ws ls --provider reference | wc -l"
     );
     let mut confined = project.command("bwrap");
-    confined.args(["--dev-bind", "/", "/", "--size", "4000000", "--tmpfs"]).arg(project.top().join("small"));
+    confined
+        .args(sandfan_testkit::bind_host_files())
+        .args(["--size", "4000000", "--tmpfs"])
+        .arg(project.top().join("small"));
     let ran = Ran::from(confined.args(["sh", "-ec", &script])).exits(0).says(["No space left", "sandfan resume"]);
     assert_eq!(ran.stdout(), "  agent/shell/first\n.gitignore README first last work\n50000\n1\n");
 }

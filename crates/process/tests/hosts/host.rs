@@ -56,7 +56,7 @@ pub(crate) fn on(kind: Kind, test: impl AsyncFnOnce(Host)) {
 
 fn bubblewrap() -> process::Command {
     let mut command = process::Command::new("bwrap");
-    command.args(["--unshare-user", "--unshare-pid", "--die-with-parent", "--dev-bind", "/", "/"]);
+    command.args(["--unshare-user", "--unshare-pid", "--die-with-parent"]).args(sandfan_testkit::bind_host_files());
     command
 }
 
