@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use futures::stream::BoxStream;
+use futures::stream::{self, BoxStream, StreamExt};
 use serde::{Deserialize, Serialize};
 
 use crate::id::{checked_string, is_slug};
@@ -78,6 +78,8 @@ pub enum JobEvent {
     Truncated,
     /// The text of the workspace's next report. Only [`Job::follow_with_reports`] gives these.
     Report(String),
+    /// This provider cannot stream reports, so whoever wants them must ask the workspace.
+    NoReports,
     /// The last event.
     End(JobEnd),
 }
@@ -91,9 +93,9 @@ pub trait JobControl: Send + Sync + 'static {
     /// See [`Job::follow`].
     fn follow(&self, from: Offsets) -> JobEvents;
 
-    /// See [`Job::follow_with_reports`]. The default gives no report, so they are read after the job.
+    /// See [`Job::follow_with_reports`]. The default starts with [`JobEvent::NoReports`].
     fn follow_with_reports(&self, from: Offsets, _reports_seen: u64) -> JobEvents {
-        self.follow(from)
+        stream::iter([Ok(JobEvent::NoReports)]).chain(self.follow(from)).boxed()
     }
 
     /// See [`Job::wait`].

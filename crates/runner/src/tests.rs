@@ -9,8 +9,12 @@ mod host;
 mod scenario;
 mod world;
 
+use std::time::Duration;
+
 use futures::StreamExt;
 use sandfan_git::Repo;
+use sandfan_plan::Task;
+use sandfan_testing::Reply;
 use sandfan_testkit::Project;
 
 use self::scenario::{Action, Scenario};
@@ -83,6 +87,25 @@ fn a_seed_always_gives_the_same_journal() {
         let journal = || on_a_paused_clock(async { disturb(&scenario, 25).await.journal() });
         assert_eq!(journal(), journal(), "with the seed {seed}");
     }
+}
+
+#[test]
+fn reports_come_during_the_work_also_where_a_provider_cannot_stream_them() {
+    let mut scenario = Scenario::new(1, &any_repo()).undisturbed();
+    scenario.plan.tasks = vec![Task::shell("t0", "work").into()];
+    let journal = on_a_paused_clock(async {
+        let world = World::new(&scenario, 0);
+        let mut unread = "+report 6869  \n";
+        world.provider.on_command(move |_, command| {
+            if command.get_env().any(|(name, _)| name == "SANDFAN_TASK") {
+                return Reply::new().sleep(Duration::from_secs(60));
+            }
+            Reply::new().stdout(std::mem::take(&mut unread))
+        });
+        world.act(Action::Start, None).await;
+        world.journal()
+    });
+    assert!(journal.find(r#""title":"hi""#).unwrap() < journal.find(r#""returned""#).unwrap(), "{journal}");
 }
 
 #[test]

@@ -207,6 +207,9 @@ impl Running<'_> {
         // No deadline counts before this, since output may be waiting to be read.
         let mut not_before = Instant::now();
         let mut has_looked_again = false;
+        let reports = self.session.reports();
+        let mut polling = std::pin::pin!(reports.poll());
+        let mut must_poll = false;
         loop {
             let is_on = self.stopped.is_none();
             if is_on {
@@ -229,7 +232,9 @@ impl Running<'_> {
                     due
                 }
                 _ = mail.changed(), if is_on => continue,
+                () = &mut polling, if must_poll => continue,
                 event = events.try_next() => {
+                    must_poll |= matches!(event, Ok(Some(JobEvent::NoReports)));
                     // A report is not output, so it does not put off the `idle_timeout`.
                     if let Ok(Some(JobEvent::Report(text))) = &event {
                         self.session.reports().record(text);
